@@ -18,8 +18,6 @@ import numpy as np
 import torch
 
 from factory.analysis.scorer import Scorer
-from factory.analysis.stored import recorded
-from factory.analysis.timeline import Timeline
 from factory.backbones.base import Backbone, Tokens
 from factory.backbones.decoder import padded_length, read_states
 from factory.backbones.loading import load_backbone, tap_of
@@ -136,7 +134,7 @@ def main() -> None:
             reader, predictions = run(workspace, one, side)
             study = Study.load(workspace)
             split = study.splits[VALIDATION]
-            scorer = Scorer(Timeline.of(study, split), recorded(workspace, split)[:])
+            scorer = Scorer.of(workspace, study, split)
         scores[name] = scorer.score(predictions)
         print(
             f"{name:14} {reader.passes:4} passes {reader.tokens:7,} tokens"

@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from factory.entries import Arrays, Entry, digest
+from factory.errors import InputError, choices
 from factory.scoring import mean_score, pearson, standardize
 from factory.study.model import VALIDATION, Split, Study, responses
-from factory.workspace import Arrays, Entry, Workspace, digest
+from factory.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ def stored_members(workspace: Workspace) -> list[StoredMember]:
     shelf = workspace.members
     members = [StoredMember(**shelf[member_id].record()) for member_id in shelf.ids()]
     return sorted(members, key=lambda member: member.name)
+
+
+def find_member(workspace: Workspace, name: str) -> StoredMember:
+    members = {member.name: member for member in stored_members(workspace)}
+    if name not in members:
+        hint = choices(name, members) if members else "None is finished yet."
+        raise InputError(f"No finished member is named {name}. {hint}")
+    return members[name]
 
 
 def store_member(

@@ -1,27 +1,18 @@
-"""The only code that knows where things are stored, and in which format.
-
-Nearly everything is an entry: one safetensors file of arrays, with a JSON record in its header.
-An entry is written under another name and then renamed, so it is either whole or absent.
-`docs/workspace.md` has the layout.
-"""
+"""The only code that knows where things are stored. `docs/workspace.md` has the layout."""
 
 import fnmatch
-import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
-import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
-
-from factory.atomic import Lease, atomically, remove_if_abandoned, require_lease, temporary_folder
+from factory.atomic import Lease, atomically, remove_if_abandoned, temporary_folder
+from factory.entries import Arrays, Entry, Record, Shelf, writing
 from factory.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,144 +20,13 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _MARKER = "workspace.json"
-_SAMPLE_BYTES = 2**18
 _LOCK = "launch.lock"
 _PROGRESS = "progress.json"
 _FOLDERS = ("studies", "training", "media", "scratch")
 
-Record = dict[str, Any]
-Arrays = Mapping[str, np.ndarray]
-
 
 class Busy(InputError):
     """Another process holds the workspace's lock."""
-
-
-class Unwritable(InputError):
-    """As when the disk is full."""
-
-
-def digest(*parts: Any) -> str:
-    """A short, stable name for arrays and JSON values."""
-    hasher = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, np.ndarray):
-            hasher.update(f"{part.dtype}{part.shape}".encode())
-            hasher.update(np.ascontiguousarray(part).data)
-        else:
-            hasher.update(json.dumps(part, sort_keys=True).encode())
-    return hasher.hexdigest()[:16]
-
-
-def file_digest(path: Path) -> str:
-    """From a file's size and bytes all through it: films and weights are too large to hash."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        parts = []
-        for offset in [
-            *range(0, size, max(_SAMPLE_BYTES, size // 64)),
-            max(size - _SAMPLE_BYTES, 0),
-        ]:
-            file.seek(offset)
-            parts.append(file.read(_SAMPLE_BYTES))
-    return digest(size, np.frombuffer(b"".join(parts), np.uint8))
-
-
-@dataclass(frozen=True)
-class Entry:
-    path: Path
-
-    @property
-    def id(self) -> str:
-        return self.path.stem
-
-    def exists(self) -> bool:
-        return self.path.exists()
-
-    def write(self, record: Record, arrays: Arrays) -> None:
-        dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-        with _writing(self.path) as partial:
-            save_file(dense, partial, metadata={"record": json.dumps(record)})
-
-    def delete(self) -> None:
-        require_lease()
-        self.path.unlink(missing_ok=True)
-
-    def record(self) -> Record:
-        with self._open() as file:
-            return json.loads(file.metadata()["record"])
-
-    def arrays(self, prefix: str = "") -> dict[str, np.ndarray]:
-        """The arrays whose names start with `prefix`, by the rest of their names."""
-        with self._open() as file:
-            names = [name for name in file.offset_keys() if name.startswith(prefix)]
-            return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
-
-    def lazy(self, name: str) -> Any:
-        """One array, which is read only as far as it is sliced."""
-        return self._open().get_slice(name)
-
-    def reader(self, name: str) -> Callable[[int, np.ndarray], None]:
-        """A function that fills a buffer with one array's rows, from a first row on.
-
-        Slices of `lazy` come in fresh memory, which is too slow for a whole pool.
-        """
-        with self.path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            start = 8 + size + json.loads(file.read(size))[name]["data_offsets"][0]
-
-        def read(first: int, out: np.ndarray) -> None:
-            with self.path.open("rb") as file:
-                file.seek(start + first * out[0].nbytes)
-                file.readinto(out.data)
-
-        return read
-
-    def _open(self) -> Any:
-        try:
-            return safe_open(self.path, framework="np")
-        except SafetensorError as error:
-            raise InputError(
-                f"{self.path} is damaged ({error}). Delete it, and run the command that made it."
-            ) from None
-
-
-@dataclass(frozen=True)
-class Shelf:
-    """A folder of entries, by id."""
-
-    folder: Path
-
-    def __getitem__(self, entry_id: str) -> Entry:
-        return Entry(self.folder / f"{entry_id}.safetensors")
-
-    def within(self, name: str) -> Self:
-        """A shelf that is cleared with this one."""
-        return type(self)(self.folder / name)
-
-    def shelves(self) -> list[Self]:
-        """Those within it."""
-        return [type(self)(path) for path in self.folder.glob("*/")]
-
-    def ids(self) -> list[str]:
-        return sorted(path.stem for path in self.folder.glob("*.safetensors"))
-
-    def size(self) -> int:
-        """In bytes."""
-        total = 0
-        for entry_id in self.ids():
-            with suppress(FileNotFoundError):
-                total += self[entry_id].path.stat().st_size
-        return total
-
-    def move_to(self, other: Self) -> None:
-        other.folder.mkdir(parents=True, exist_ok=True)
-        for entry_id in self.ids():
-            self[entry_id].path.replace(other[entry_id].path)
-
-    def clear(self) -> None:
-        require_lease()
-        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 @dataclass(frozen=True)
@@ -237,6 +97,10 @@ class Workspace:
     @property
     def study(self) -> Entry:
         return Shelf(self._study_folder)["study"]
+
+    @property
+    def atlas(self) -> Entry:
+        return Shelf(self._study_folder)["atlas"]
 
     @property
     def ensemble(self) -> Entry:
@@ -347,7 +211,7 @@ class Workspace:
     def write_log(self, name: str, text: str) -> str:
         """Keep a failure's traceback, and return its path inside the workspace."""
         path = self._study_folder / "logs" / f"{name}.txt"
-        with _writing(path) as partial:
+        with writing(path) as partial:
             partial.write_text(text.replace(str(self.root), "<workspace>"), encoding="utf-8")
         return path.relative_to(self.root).as_posix()
 
@@ -452,19 +316,6 @@ def _remove_if_empty(*folders: Path) -> None:
             folder.rmdir()
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[Path]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomically(path) as partial:
-            yield partial
-    except (OSError, SafetensorError) as error:
-        raise Unwritable(
-            f"{path} could not be written: {getattr(error, 'strerror', None) or error}. "
-            "Check that its disk has room and can be written to, then run the command again."
-        ) from None
-
-
 def _read_json(path: Path) -> Record:
     try:
         return {**json.loads(path.read_bytes())}
@@ -480,5 +331,5 @@ def _read_report(path: Path) -> Record:
 
 
 def _write_json(path: Path, record: Record) -> None:
-    with _writing(path) as partial:
+    with writing(path) as partial:
         partial.write_text(json.dumps(record, indent=1), encoding="utf-8")

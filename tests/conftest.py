@@ -36,9 +36,18 @@ def recomputing(monkeypatch):
     return lambda mode: monkeypatch.setattr(recompute, "least_recompute", lambda *_: mode)
 
 
+def _shared(name, what):
+    folder = Path(__file__).parents[2] / "shared" / "data" / name
+    if not folder.is_dir():
+        pytest.skip(f"{what} is not beside this checkout")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def alice():
-    folder = Path(__file__).parents[2] / "shared" / "data" / "alice"
-    if not folder.is_dir():
-        pytest.skip("the Alice recordings are not beside this checkout")
-    return folder
+    return _shared("alice", "the Alice study")
+
+
+@pytest.fixture(scope="session")
+def schaefer():
+    return _shared("schaefer1000", "the Schaefer atlas")

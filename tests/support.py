@@ -25,7 +25,7 @@ def smooth_noise(rng, *shape):
     return lfilter([0.8], [1, -0.6], rng.normal(size=shape), axis=-2)
 
 
-def study_of_arrays(folder, bold, splits, **stimulus_keys):
+def study_of_arrays(folder, bold, splits, atlas=None, **stimulus_keys):
     """Prepare a study with no stimulus files, from `bold[subject/stimulus]`."""
     folder.mkdir(exist_ok=True)
     recordings = []
@@ -36,6 +36,7 @@ def study_of_arrays(folder, bold, splits, **stimulus_keys):
     names = dict.fromkeys([*(one["stimulus"] for one in recordings), *stimulus_keys])
     stimuli = [{"name": name, **stimulus_keys.get(name, {})} for name in names]
     document = {"tr": 2, "stimuli": stimuli, "recordings": recordings, "splits": splits}
+    document |= {"atlas": atlas} if atlas else {}
     prepare(write_yaml(folder / "study.yaml", document), folder / "workspace")
     return Workspace.open(folder / "workspace")
 

@@ -8,17 +8,19 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from factory import workspace as storage
+from factory import entries as storage
 from factory.atomic import Lease, Revoked
+from factory.entries import Entry
 from factory.errors import InputError
 from factory.study.model import Study
-from factory.workspace import Entry, Workspace
+from factory.workspace import Workspace
 from tests.support import simulated_study
 
 KILLED = """
 import os, sys
 from pathlib import Path
-from factory.workspace import Workspace, atomically
+from factory.atomic import atomically
+from factory.workspace import Workspace
 
 workspace = Workspace.open(Path(sys.argv[1]))
 with workspace.scratch() as scratch, atomically(workspace.study.path) as partial:

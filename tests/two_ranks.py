@@ -12,6 +12,7 @@ from factory import ranks
 from factory.adapters.full import LayerWeights
 from factory.backbones import loading
 from factory.backbones.sharding import own_part
+from factory.entries import Entry
 from factory.training.data import Data
 from factory.training.epoch import Learner, take_steps
 from factory.training.model import Model
@@ -20,7 +21,6 @@ from factory.training.pack import train_pack
 from factory.training.passes import AdaptedPasses
 from factory.training.sharded import train_sharded
 from factory.training.start import Start
-from factory.workspace import Entry
 
 CPU = torch.device("cpu")
 

@@ -9,14 +9,14 @@ import numpy as np
 from factory.analysis.bootstrap import Bootstrap, Interval
 from factory.analysis.probed import Probed
 from factory.analysis.scorer import Scorer
-from factory.analysis.stored import recorded, store_table
+from factory.analysis.stored import store_table
 from factory.analysis.stream_parts import FIRST_PART, ONE, PREDICTION, RESPONSE, StreamParts
-from factory.analysis.timeline import Timeline
 from factory.errors import InputError
 from factory.executors import Executor
 from factory.scoring import reciprocal
+from factory.study.atlas import Atlas
 from factory.study.model import TRAIN, VALIDATION, Study
-from factory.study.regions import read_regions
+from factory.study.parcel_table import read_parcels
 from factory.training.sizes import windows_by_split
 from factory.workspace import Workspace
 
@@ -76,8 +76,10 @@ def attribution(
 ) -> Attribution:
     probed, study = Probed.find(workspace, member), Study.load(workspace)
     split, chunks_s = study.predicted_split(split_name), _chunks_s(probed, chunks_s)
-    region = read_regions(regions_file, study.parcels) if regions_file else [""] * study.parcels
-    scorer = Scorer(Timeline.of(study, split), recorded(workspace, split)[:])
+    region = list(Atlas.load(workspace).regions)
+    if regions_file:
+        region = [parcel.region for parcel in read_parcels(regions_file, study.parcels)]
+    scorer = Scorer.of(workspace, study, split)
     windows = windows_by_split(study, probed.members[-1].recipe)
     parts = StreamParts(
         probed, windows[TRAIN], split.name, windows[split.name], scorer.blocks.block

@@ -8,10 +8,11 @@ from factory.analysis.features import SlowWork, Statistics
 from factory.analysis.ridge import apply_maps, fit_maps
 from factory.analysis.stored import recorded
 from factory.analysis.timeline import Timeline
+from factory.entries import Entry, digest
 from factory.executors import Executor
 from factory.scoring import mean_score, pearson
 from factory.study.model import TRAIN, VALIDATION, Split, Study
-from factory.workspace import Entry, Workspace, digest
+from factory.workspace import Workspace
 
 
 class NoBaseline(Exception):

@@ -11,14 +11,14 @@ from tqdm import tqdm
 from factory.analysis.bootstrap import Interval
 from factory.analysis.pairs import find_pairs, seed_groups, values_of
 from factory.analysis.scorer import Scorer, Scores
-from factory.analysis.stored import recorded, store_table
-from factory.analysis.timeline import Timeline
+from factory.analysis.stored import store_table
+from factory.entries import digest
 from factory.errors import InputError, choices, listing
 from factory.predictions import StoredMember, read_z, stored_members
 from factory.recipe import Recipe
 from factory.scoring import mean_score
 from factory.study.model import VALIDATION, Study
-from factory.workspace import Workspace, digest
+from factory.workspace import Workspace
 
 _KEYS = [key.name for key in fields(Recipe)]
 
@@ -99,7 +99,7 @@ def compare(
             f"{key}. {fix} a pool with {key} as an axis."
         )
 
-    scorer = Scorer(Timeline.of(study, split), recorded(workspace, split)[:], by_parcels)
+    scorer = Scorer.of(workspace, study, split, by_parcels)
     paired = sorted({index for own in pairs.values() for pair in own for index in pair})
     seeded = [group for group in seed_groups(recipes) if set(group) & set(paired)]
     needed = tqdm(set(paired).union(*seeded), "Scoring members", delay=2, leave=False)

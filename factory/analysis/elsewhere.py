@@ -7,13 +7,14 @@ from typing import Self
 import numpy as np
 
 from factory.analysis.probed import Kept, Probed, WindowWork
+from factory.entries import Arrays
 from factory.errors import InputError, listing
 from factory.executors import MapIndices
 from factory.study.model import TRAIN, Split, Study, near
 from factory.study.stimuli import Sources
 from factory.study.windows import Window
 from factory.training.sizes import windows_by_split
-from factory.workspace import Arrays, Workspace
+from factory.workspace import Workspace
 
 
 @dataclass(frozen=True)

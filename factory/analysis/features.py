@@ -9,13 +9,14 @@ from typing import Self
 import numpy as np
 
 from factory.analysis.low_level import STATISTICS, STEP_HZ, media_statistics, word_rate
+from factory.entries import Entry
 from factory.executors import Executor, Result, in_this_process
 from factory.readouts.edges import EDGES_S
 from factory.scoring import reciprocal, standardize
 from factory.study.media import Media
 from factory.study.model import Split, Study, on_clock
 from factory.study.transcript import SILENCE, from_table
-from factory.workspace import Entry, Workspace
+from factory.workspace import Workspace
 
 # This much media is described sooner than a cluster starts.
 _QUICK_MEDIA_S = 1800

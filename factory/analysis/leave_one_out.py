@@ -16,14 +16,14 @@ from factory.analysis.few_minutes import (
 from factory.analysis.probed import Kept, Probed
 from factory.analysis.ratios import ratio
 from factory.analysis.scorer import Scorer, Scores
-from factory.analysis.stored import by_subject_and_parcel, recorded, store_table
-from factory.analysis.timeline import Timeline
+from factory.analysis.stored import by_subject_and_parcel, store_table
+from factory.entries import Arrays, Entry
 from factory.errors import InputError
 from factory.executors import Executor, Result
 from factory.predictions import read_z
 from factory.study.model import VALIDATION, Study
 from factory.study.windows import Window, gather_rows
-from factory.workspace import Arrays, Entry, Workspace
+from factory.workspace import Workspace
 
 _LEFT_OUT = "left_out"
 
@@ -154,7 +154,7 @@ class _Task:
 
 def _scorer(workspace: Workspace, study: Study) -> Scorer:
     split = study.splits[VALIDATION]
-    return Scorer(Timeline.of(study, split), recorded(workspace, split)[:])
+    return Scorer.of(workspace, study, split)
 
 
 def _deal(study: Study, groups: int) -> list[list[str]]:

@@ -17,11 +17,10 @@ from factory.analysis.few_minutes import (
 )
 from factory.analysis.probed import Probed
 from factory.analysis.scorer import Scorer
-from factory.analysis.stored import by_subject_and_parcel, recorded, store_table
-from factory.analysis.timeline import Timeline
-from factory.atomic import atomically
-from factory.ensemble.export import by_recording, require_writable
+from factory.analysis.stored import by_subject_and_parcel, store_table
+from factory.ensemble.export import by_recording
 from factory.executors import Executor
+from factory.outputs import require_writable, write_npz
 from factory.pool.plan import check_trainable
 from factory.study.model import VALIDATION
 from factory.workspace import Workspace
@@ -58,7 +57,7 @@ def new_subjects(
     if out:
         require_writable(workspace, out)
         require_writable(other, out)
-    scorer = Scorer(Timeline.of(study, validation), recorded(other, validation)[:])
+    scorer = Scorer.of(other, study, validation)
     few = FewMinutes(other, study, there.windows, usable_minutes(study, minutes))
     splits = study.predicted_splits if out else [validation]
     windows = few.training_windows() + [own for one in splits for own in there.windows[one.name]]
@@ -76,8 +75,7 @@ def new_subjects(
             )
             for key, values in by_recording(split, [*own.values()][-1]).items():
                 arrays[key] = np.fmax(values, arrays.get(key, np.nan))
-        with atomically(out) as partial, partial.open("wb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
+        write_npz(out, arrays)
 
     columns = by_subject_and_parcel(study, {f"{name}_r": own.r for name, own in scores.items()})
     name = f"new-subject-{probed.name}-in-{other.study_id}"

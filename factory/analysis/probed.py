@@ -8,15 +8,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from factory.analysis.pairs import find_pairs
-from factory.errors import InputError, choices
+from factory.entries import Arrays, Entry, Shelf, digest
+from factory.errors import InputError
 from factory.executors import Executor, MapIndices, Result
 from factory.pool.finished import member_of
 from factory.pool.workers import on_workers
-from factory.predictions import StoredMember, stored_members
+from factory.predictions import StoredMember, find_member, stored_members
 from factory.recipe import Recipe, Stage
 from factory.study.windows import Window
 from factory.training.member import Member
-from factory.workspace import Arrays, Entry, Shelf, Workspace, digest
+from factory.workspace import Workspace
 
 # An item loads its members and its study, and that should be a small part of its time.
 _WINDOWS_PER_ITEM = 32
@@ -35,7 +36,7 @@ class Probed:
     @classmethod
     def find(cls, workspace: Workspace, name: str | None, with_twin: bool = True) -> "Probed":
         everyone = {one.id: one for one in stored_members(workspace)}
-        stored = _named(list(everyone.values()), name)
+        stored = find_member(workspace, name) if name else _plainest(list(everyone.values()))
         member = member_of(workspace, stored)
         twin = everyone.get(Member.of(replace(member.recipe, adapter="none"), member.backbone).id)
         if with_twin and twin and not member.is_frozen:
@@ -89,16 +90,11 @@ class Kept:
                 entry.write({}, work(window))
 
 
-def _named(members: Sequence[StoredMember], name: str | None) -> StoredMember:
-    """By default the plainest adapted member with a twin. No score has a say in that."""
+def _plainest(members: Sequence[StoredMember]) -> StoredMember:
+    """The plainest adapted member with a twin. No score has a say in that."""
     trained = [(one, Recipe(**one.recipe)) for one in members if one.recipe]
     if not trained:
         raise InputError("No member has been trained here. Run `factory launch-pool` first.")
-    if name is not None:
-        by_name = {one.name: one for one in members}
-        if name not in by_name:
-            raise InputError(f"No finished member is named {name}. {choices(name, by_name)}")
-        return by_name[name]
     pairs = find_pairs([recipe for _, recipe in trained], "adapter")
     twinned = {pair[1] for (first, _), own in pairs.items() if first == "none" for pair in own}
 

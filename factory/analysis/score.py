@@ -8,9 +8,8 @@ from factory.analysis.baseline import NoBaseline, predict_baseline
 from factory.analysis.bootstrap import Interval
 from factory.analysis.scorer import Scorer, Scores
 from factory.analysis.shifts import FALSE_DISCOVERY_RATE, q_values, shift_p
-from factory.analysis.stored import by_subject_and_parcel, recorded, store_table
+from factory.analysis.stored import by_subject_and_parcel, store_table
 from factory.analysis.sums import known_mean
-from factory.analysis.timeline import Timeline
 from factory.cluster import on_ray
 from factory.ensemble.export import predict
 from factory.executors import Executor
@@ -62,7 +61,7 @@ def score(
 ) -> Scored:
     study = Study.load(workspace)
     split = study.predicted_split(split_name)
-    scorer = Scorer(Timeline.of(study, split), recorded(workspace, split)[:], by_parcels)
+    scorer = Scorer.of(workspace, study, split, by_parcels)
     # What was not predicted scores zero.
     predictions = np.nan_to_num(predict(workspace, study, split, member))
     scores = scorer.score(predictions)

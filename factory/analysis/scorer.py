@@ -10,8 +10,11 @@ import numpy as np
 
 from factory.analysis.bootstrap import Bootstrap, Interval
 from factory.analysis.parcel_blocks import cluster_parcels, over_parcel_blocks
+from factory.analysis.stored import recorded
 from factory.analysis.sums import Covariance, Sums, known_mean
 from factory.analysis.timeline import Blocks, Timeline
+from factory.study.model import Split, Study
+from factory.workspace import Workspace
 
 _BATCH_VALUES = 2**16  # Draws are made in batches that stay in the processor's cache.
 
@@ -37,6 +40,10 @@ class Scorer:
         self.timeline, self.responses, self.by_parcels = timeline, responses, by_parcels
         self.blocks = Blocks.of(timeline, ~np.isnan(responses).all(axis=1))
         self.bootstrap = Bootstrap(self.blocks.sizes)
+
+    @classmethod
+    def of(cls, workspace: Workspace, study: Study, split: Split, by_parcels: bool = False) -> Self:
+        return cls(Timeline.of(study, split), recorded(workspace, split)[:], by_parcels)
 
     def sums(self, predictions: np.ndarray) -> Sums:
         return Sums.of(predictions, self.responses, self.timeline, self.blocks)

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 from safetensors import SafetensorError
 
+from factory.entries import digest
 from factory.errors import InputError
 from factory.study.model import Split, Study, responses
-from factory.workspace import Workspace, digest
+from factory.workspace import Workspace
 
 _LONGEST_NAME = 150  # A file name may not exceed 255 bytes.
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from factory.analysis.probed import Kept, Probed, WindowWork
 from factory.analysis.timeline import runs
+from factory.entries import Arrays, Entry, digest
 from factory.executors import MapIndices
 from factory.study.excerpts import STREAMS, Excerpt
 from factory.study.model import responses
 from factory.study.stimuli import Sources
 from factory.study.windows import Window
-from factory.workspace import Arrays, Entry, digest
 
 # The first series of `products`, before the parts.
 ONE, PREDICTION, RESPONSE = range(3)

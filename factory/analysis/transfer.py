@@ -10,8 +10,7 @@ from factory.analysis.elsewhere import Caveats, Elsewhere
 from factory.analysis.probed import Probed
 from factory.analysis.ratios import ratio
 from factory.analysis.scorer import Scorer
-from factory.analysis.stored import by_subject_and_parcel, recorded, store_table
-from factory.analysis.timeline import Timeline
+from factory.analysis.stored import by_subject_and_parcel, store_table
 from factory.errors import InputError, choices
 from factory.executors import Executor
 from factory.study.model import VALIDATION
@@ -61,7 +60,7 @@ def transfer(
             f"{other.root} has no split {split_name}. {choices(split_name, study.splits)}"
         )
     caveats, windows = there.check(split), there.windows[split.name]
-    scorer = Scorer(Timeline.of(study, split), recorded(other, split)[:])
+    scorer = Scorer.of(other, study, split)
     try:
         ceiling = noise_ceiling(other, study, split)
     except NoCeiling:

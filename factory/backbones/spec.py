@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 
 from factory.backbones import FAMILIES
+from factory.entries import digest, file_digest
 from factory.errors import choices
-from factory.workspace import digest, file_digest
 
 
 @dataclass(frozen=True)

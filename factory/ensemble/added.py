@@ -11,12 +11,13 @@ from numpy.lib.npyio import NpzFile
 from tqdm import tqdm
 
 from factory.ensemble.gaps import Gap, find_gaps
+from factory.entries import digest
 from factory.errors import InputError, listing
 from factory.files import require_file
 from factory.predictions import store_member, stored_members
 from factory.scoring import varies
 from factory.study.model import VALIDATION, Split, Study, responses
-from factory.workspace import Workspace, digest
+from factory.workspace import Workspace
 
 
 @dataclass(frozen=True)

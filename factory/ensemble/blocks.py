@@ -16,11 +16,12 @@ from factory.ensemble.pooled import Pooled
 from factory.ensemble.products import Products
 from factory.ensemble.reading import BLOCK_BYTES, cut, read_blocks
 from factory.ensemble.weights import starting_gains
+from factory.entries import Entry, digest
 from factory.errors import InputError
 from factory.executors import Result
 from factory.predictions import StoredMember, read_scale
 from factory.study.model import VALIDATION, Study, responses
-from factory.workspace import Entry, Workspace, digest
+from factory.workspace import Workspace
 
 _MOMENT_BYTES = 2**24  # of a block
 _TASKS = 64  # at most: each sends back a sum as large as one parcel's moments

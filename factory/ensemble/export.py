@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from factory.ensemble.stored import Ensemble
-from factory.errors import InputError, choices
-from factory.predictions import read_predictions, stored_members
+from factory.errors import InputError
+from factory.outputs import require_writable, write_npz
+from factory.predictions import find_member, read_predictions
 from factory.study.model import VALIDATION, Split, Study
-from factory.workspace import Workspace, atomically
+from factory.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -28,17 +29,9 @@ def export_predictions(
     split = study.predicted_split(split_name)
     require_writable(workspace, out)
     arrays = by_recording(split, predict(workspace, study, split, member))
-    with atomically(out) as partial, partial.open("wb") as file:
-        np.savez(file, allow_pickle=False, **arrays)
+    write_npz(out, arrays)
     out_of_fold = member is None and split.name == VALIDATION
     return Exported(str(out), len(arrays), split.name, out_of_fold, study.simulated)
-
-
-def require_writable(workspace: Workspace, out: Path) -> None:
-    if workspace.owns(out):
-        raise InputError(f"{out} is one of the workspace's own paths. Name another.")
-    if out.is_dir() or not out.parent.is_dir():
-        raise InputError(f"{out} cannot be written. Name a file in a folder that exists.")
 
 
 def predict(workspace: Workspace, study: Study, split: Split, member: str | None) -> np.ndarray:
@@ -59,10 +52,7 @@ def by_recording(split: Split, values: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _of_member(workspace: Workspace, study: Study, split: Split, name: str) -> np.ndarray:
-    members = {member.name: member for member in stored_members(workspace)}
-    if name not in members:
-        hint = choices(name, members) if members else "None is finished yet."
-        raise InputError(f"No finished member is named {name}. {hint}")
-    if split.name not in members[name].splits:
+    member = find_member(workspace, name)
+    if split.name not in member.splits:
         raise InputError(f"{name} was added without predictions for the split {split.name}.")
-    return read_predictions(workspace.members[members[name].id], study, split)
+    return read_predictions(workspace.members[member.id], study, split)

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from factory.entries import Entry
 from factory.predictions import z_reader
 from factory.study.model import Split
-from factory.workspace import Entry
 
 BLOCK_BYTES = 2**27
 _READERS = 4  # A network disk answers several reads in the time of one.

@@ -8,11 +8,12 @@ from tqdm import tqdm
 
 from factory.ensemble.gaps import present, usable
 from factory.ensemble.reading import BLOCK_BYTES, cut, read_blocks, widen
+from factory.entries import Entry, Record
 from factory.errors import InputError, listing
 from factory.predictions import StoredMember, read_scale, stored_members
 from factory.scoring import reciprocal
 from factory.study.model import VALIDATION, Split, Study
-from factory.workspace import Entry, Record, Workspace
+from factory.workspace import Workspace
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ from zipfile import ZipFile
 
 import numpy as np
 
-from factory.ensemble.export import by_recording, predict, require_writable
+from factory.atomic import atomically
+from factory.ensemble.export import by_recording, predict
 from factory.errors import InputError, choices, listing
+from factory.outputs import require_writable
 from factory.scoring import mean_score, pearson, varies
 from factory.study.algonauts_files import (
     CHALLENGE,
@@ -21,7 +23,7 @@ from factory.study.algonauts_files import (
     fetch_everything_of,
 )
 from factory.study.model import VALIDATION, Split, Study, responses
-from factory.workspace import Workspace, atomically
+from factory.workspace import Workspace
 
 EDGE_ROWS = 5  # that the server drops at each end of a clip
 _AGAIN = "in the Algonauts folder, then `factory prepare` and `factory launch-pool` again."

@@ -14,6 +14,7 @@ from ray import tune
 from ray.util.metrics import Gauge
 
 from factory.atomic import Lease, Revoked
+from factory.entries import Unwritable
 from factory.errors import InputError
 from factory.pool.nodes import NODE_ID
 from factory.pool.plan import Job
@@ -21,7 +22,7 @@ from factory.pool.progress import Update
 from factory.pool.status import Live
 from factory.signals import STOP_SIGNALS
 from factory.training.pace import MembersFailed, Pace, Report, Stopped
-from factory.workspace import Unwritable, Workspace
+from factory.workspace import Workspace
 
 _REPORT_EVERY_S = 1.0
 _LOG_EVERY_S = 30.0

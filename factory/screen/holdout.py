@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from factory.entries import digest
 from factory.errors import InputError
 from factory.pool.diversity import grouped
 from factory.study.assembly import z_scored
@@ -15,7 +16,7 @@ from factory.study.identity import same_content
 from factory.study.model import TRAIN, VALIDATION, Segment, Split, Study, near, responses
 from factory.study.splits import TRAINING_GAP_S
 from factory.training.sizes import LEAST_TRAINING_ROWS, training_rows
-from factory.workspace import Workspace, digest
+from factory.workspace import Workspace
 
 ONE_IN = 5  # episodes or rows is held out
 _SHARES = 0.1, 0.35  # of the rows, which episodes of unequal length must stay within

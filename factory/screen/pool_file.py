@@ -7,10 +7,10 @@ from pathlib import Path
 import yaml
 
 from factory.atomic import atomically
+from factory.entries import digest
 from factory.errors import InputError
 from factory.screen.space import Space
 from factory.screen.trials import Trial
-from factory.workspace import digest
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import Any
 
 from factory.atomic import Lease
 from factory.cluster import ray_cluster
-from factory.ensemble.export import require_writable
+from factory.entries import digest
 from factory.errors import InputError, listing
+from factory.outputs import require_writable
 from factory.pool.launch import require_means
 from factory.pool.plan import check_trainable, plan_jobs
 from factory.screen.holdout import Kind, choose_holdout
@@ -20,7 +21,7 @@ from factory.screen.search import Screen, Search
 from factory.screen.space import Space
 from factory.screen.trials import Trial, Trials
 from factory.study.model import TRAIN, VALIDATION, Study
-from factory.workspace import Workspace, digest
+from factory.workspace import Workspace
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any, get_args
 import numpy as np
 
 from factory.backbones.spec import BackboneSpec
+from factory.entries import digest
 from factory.errors import InputError
 from factory.files import parse, read_yaml
 from factory.pool.grids import (
@@ -23,7 +24,6 @@ from factory.pool.grids import (
 )
 from factory.recipe import Recipe
 from factory.training.member import Member
-from factory.workspace import digest
 
 MOST_CHOICES = 200
 _TYPES = {key.name: (get_args(key.type) or [key.type])[0] for key in fields(Recipe)}

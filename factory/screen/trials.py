@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
+from factory.entries import Shelf
 from factory.screen.space import Point
-from factory.workspace import Shelf
 
 # The shares of its steps after which a trial is scored, and may be pruned.
 RUNGS = (0.25, 0.5)

@@ -21,7 +21,7 @@ from factory.study.algonauts_files import (
     fetch_everything_of,
 )
 from factory.study.model import TRAIN, VALIDATION
-from factory.study.spec import Range, RecordingSpec, StimulusSpec, StudySpec
+from factory.study.spec import AtlasSpec, Range, RecordingSpec, StimulusSpec, StudySpec
 
 TR_S = 1.49
 # Scans and transcripts ordinarily end this far apart. A scan that runs longer was left running.
@@ -82,6 +82,7 @@ def read_algonauts(folder: Path, hold_out: str | None = None) -> StudySpec:
             for name, own in splits.items()
         },
         simulated=False,
+        atlas=AtlasSpec(volume=checkout.atlas()),
         challenge=CHALLENGE,
         notes=tuple(notes),
     )

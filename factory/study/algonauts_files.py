@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from factory.errors import InputError, listing
+from factory.study.parcel_table import Parcel
 from factory.study.spec import MAX_ROWS
 from factory.study.tables import read_lines
 
@@ -136,6 +137,12 @@ class Checkout:
         path = self.folder / clip.transcript
         return max(len(read_lines(path)) - 1, 0)
 
+    def atlas(self) -> str | None:
+        """The first that is fetched. Subjects have the same parcels in the same space."""
+        found = sorted(self.folder.glob("fmri/*/atlas/*.nii.gz"))
+        paths = (path.relative_to(self.folder) for path in found)
+        return next((path.as_posix() for path in paths if self.has(path)), None)
+
     def bold_file(self, subject: str, collection: str) -> Path | None:
         found = self.folder.glob(f"fmri/{subject}/func/{subject}_task-{collection}_*bold.h5")
         paths = sorted(path.relative_to(self.folder) for path in found)
@@ -231,3 +238,19 @@ def read_sample_numbers(path: Path) -> dict[str, int]:
             f"{path} is not a file of sample numbers ({error}). Delete it and fetch it again."
         ) from None
     return rows
+
+
+def schaefer_parcels() -> list[Parcel]:
+    """The challenge's parcels, with their networks in Schaefer et al. (2018)."""
+    networks = ("Vis", "SomMot", "DorsAttn", "SalVentAttn", "Limbic", "Cont", "Default", "Cont")
+    sizes = {"LH": (81, 91, 61, 55, 29, 57, 126, 0), "RH": (81, 103, 61, 66, 31, 70, 86, 2)}
+    places = [
+        (hemisphere, network)
+        for hemisphere, own in sizes.items()
+        for network, size in zip(networks, own, strict=True)
+        for _ in range(size)
+    ]
+    return [
+        Parcel(f"{hemisphere}_{network}_{label}", network, label)
+        for label, (hemisphere, network) in enumerate(places, 1)
+    ]

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from factory.entries import digest
 from factory.errors import InputError
 from factory.scoring import standardize, varies
 from factory.study.identity import same_content
@@ -13,7 +14,6 @@ from factory.study.model import TRAIN, VALIDATION, Segment, Split, Stimulus, Stu
 from factory.study.recordings import Recording
 from factory.study.spec import StudySpec
 from factory.study.splits import TRAINING_GAP_S, assign_rows
-from factory.workspace import digest
 
 
 def assemble(

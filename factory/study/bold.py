@@ -23,11 +23,13 @@ MAX_VALUES = 500_000_000
 _LONGEST_RISE_ROWS = 30
 _HDF5 = re.compile(r"(?P<file>.+?\.(?:h5|hdf5))(?::(?P<key>.*))?", re.IGNORECASE)
 
+Header = tuple[str, ...] | None
+
 
 @dataclass(frozen=True)
 class Bold:
     values: np.ndarray  # (rows, parcels) float64, NaN where missing
-    names: tuple[str, ...] | None = None  # from a header, if there is one
+    names: Header = None
 
 
 def read_bold(folder: Path, source: str) -> Bold:

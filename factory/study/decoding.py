@@ -20,10 +20,10 @@ from av.container import Flags, InputContainer
 from av.stream import Discard, Disposition
 from av.video.reformatter import VideoReformatter
 
+from factory.atomic import atomically
 from factory.errors import InputError
 from factory.files import require_file
 from factory.study.media import FRAME_HZ, SAMPLE_HZ, SAMPLE_TYPE, Second, compress, write_media
-from factory.workspace import atomically
 
 FRAME_AREA = 336 * 224
 

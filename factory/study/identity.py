@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from factory.entries import digest, file_digest
 from factory.files import require_file
 from factory.study.model import Stimulus
 from factory.study.spec import StudySpec
 from factory.study.transcript import Transcript
-from factory.workspace import digest, file_digest
 
 _CONTENT: list[Callable[[Stimulus], Hashable]] = [
     lambda one: one.media_id,

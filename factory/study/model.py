@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from factory.entries import Record
 from factory.errors import InputError, choices
-from factory.workspace import Record, Workspace
+from factory.workspace import Workspace
 
 TRAIN = "train"
 VALIDATION = "validation"

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from factory.entries import digest
 from factory.errors import InputError, listing
 from factory.executors import Executor, Result, in_this_process
 from factory.scoring import varies
 from factory.study.assembly import assemble
+from factory.study.atlas_files import read_atlas
 from factory.study.identity import identify
 from factory.study.media import Media
 from factory.study.model import TRAIN, VALIDATION, Study
@@ -21,7 +23,7 @@ from factory.study.sources import read_source
 from factory.study.spec import StudySpec
 from factory.study.transcript import Transcript, to_table
 from factory.study.words import read_words
-from factory.workspace import Workspace, digest
+from factory.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ def prepare(
     }
     media = {one.name: spec.folder / one.media for one in spec.stimuli if one.media}
     stimuli = identify(spec, transcripts, media)
-    study, responses = assemble(spec, read_recordings(spec), stimuli)
+    recordings, header = read_recordings(spec)
+    study, responses = assemble(spec, recordings, stimuli)
+    atlas = read_atlas(spec, study.parcels, header)
     _refuse_distant_words(spec, study, transcripts)
     scored = [varies(responses[VALIDATION][rows]) for rows in _validation_rows(study)]
     if not np.any(scored):
@@ -76,6 +80,7 @@ def prepare(
         used = {one.media_id: media[name] for name, one in study.stimuli.items() if one.media_id}
         _decode(workspace, used, executor)
         workspace.claim()
+        atlas.write(workspace.atlas)
         workspace.store_study(study.to_record(), responses, to_table(transcripts))
         if discard_stale:
             workspace.discard_stale(used)

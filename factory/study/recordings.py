@@ -7,7 +7,7 @@ import numpy as np
 from tqdm import tqdm
 
 from factory.errors import InputError, listing
-from factory.study.bold import Bold, read_bold
+from factory.study.bold import Bold, Header, read_bold
 from factory.study.model import Segment, on_clock
 from factory.study.spec import RecordingSpec, StudySpec
 
@@ -19,8 +19,8 @@ class Recording:
     whole: Segment
 
 
-def read_recordings(spec: StudySpec) -> list[Recording]:
-    """Every recording, ordered by subject."""
+def read_recordings(spec: StudySpec) -> tuple[list[Recording], Header]:
+    """Every recording, ordered by subject, and the names of their columns."""
     specs = list(spec.recordings)
     subjects = sorted({recording.subject for recording in specs})
     recorded = {(recording.subject, recording.stimulus) for recording in specs}
@@ -32,7 +32,7 @@ def read_recordings(spec: StudySpec) -> list[Recording]:
     ]
     specs.sort(key=lambda recording: recording.subject)
 
-    values = _read_values(spec, specs)
+    values, header = _read_values(spec, specs)
     rows = [
         recording.rows or 0 if table is None else len(table)
         for recording, table in zip(specs, values, strict=True)
@@ -54,10 +54,12 @@ def read_recordings(spec: StudySpec) -> list[Recording]:
         start_s = float(on_clock(recording.start))
         whole = Segment(*pair, key, longest[pair][recording.start], start_s, 0, count)
         recordings.append(Recording(recording, table, whole))
-    return recordings
+    return recordings, header
 
 
-def _read_values(spec: StudySpec, specs: list[RecordingSpec]) -> list[np.ndarray | None]:
+def _read_values(
+    spec: StudySpec, specs: list[RecordingSpec]
+) -> tuple[list[np.ndarray | None], Header]:
     sources = dict.fromkeys(recording.bold for recording in specs if recording.bold)
     if not sources:
         raise InputError(f"{spec.path}: no recording has a bold file. Give at least one.")
@@ -75,7 +77,8 @@ def _read_values(spec: StudySpec, specs: list[RecordingSpec]) -> list[np.ndarray
     values = {source: table.values for source, table in tables.items()}
     for source, table in named[1:]:
         values[source] = _in_order(spec, source, table, *named[0])
-    return [values[recording.bold] if recording.bold else None for recording in specs]
+    header = named[0][1].names if named else None
+    return [values[recording.bold] if recording.bold else None for recording in specs], header
 
 
 def _in_order(

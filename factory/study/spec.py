@@ -59,12 +59,24 @@ class Range:
 
 
 @dataclass(frozen=True)
+class AtlasSpec:
+    names: str | None = None  # a table with a row for each parcel
+    volume: str | None = None  # a NIfTI of labels
+    surface: list[str] | None = None  # the left and the right hemisphere's .annot file
+
+    def __post_init__(self) -> None:
+        if self.surface and [type(path) for path in self.surface] != [str, str]:
+            raise ValueError("surface must list two .annot files, the left one first.")
+
+
+@dataclass(frozen=True)
 class _Document:
     tr: float
     stimuli: list[Any]
     recordings: list[Any]
     splits: dict[str, Any]
     simulated: bool = False
+    atlas: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if not 0.01 <= self.tr <= 60:
@@ -81,6 +93,7 @@ class StudySpec:
     recordings: tuple[RecordingSpec, ...]
     splits: dict[str, list[Range]]  # patterns are expanded
     simulated: bool
+    atlas: AtlasSpec = AtlasSpec()
     challenge: str | None = None  # whose rules a submission follows
     notes: tuple[str, ...] = ()  # what a reader found and missed, for `prepare` to print
 
@@ -116,7 +129,18 @@ def read_spec(path: Path) -> StudySpec:
     }
     if VALIDATION not in splits:
         raise InputError(f"{path}: no split is named {VALIDATION}. Add one to score members on.")
-    return StudySpec(path, document.tr, stimuli, tuple(recordings), splits, document.simulated)
+    atlas = parse(AtlasSpec, _hemispheres_in_order(document.atlas or {}), f"{path}, atlas")
+    return StudySpec(
+        path, document.tr, stimuli, tuple(recordings), splits, document.simulated, atlas
+    )
+
+
+def _hemispheres_in_order(atlas: dict[str, Any]) -> dict[str, Any]:
+    """`surface` may also be a mapping from left and right, or from lh and rh."""
+    surface = atlas.get("surface")
+    if isinstance(surface, dict) and sorted(surface) in (["left", "right"], ["lh", "rh"]):
+        return {**atlas, "surface": [surface[side] for side in sorted(surface)]}
+    return atlas
 
 
 def _ranges(items: Any, names: Counter[str], where: str) -> list[Range]:

@@ -6,13 +6,13 @@ from typing import TypeVar
 from torch import Tensor
 
 from factory import ranks
+from factory.entries import Entry
 from factory.study.windows import Window
 from factory.training.data import Data
 from factory.training.model import Model
 from factory.training.pace import Activity
 from factory.training.passes import Passes
 from factory.training.storage import load_tensors, to_arrays
-from factory.workspace import Entry
 
 
 class Course:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from factory.devices import to_device
+from factory.entries import digest
 from factory.readouts.base import SubjectMaps
 from factory.study.subset import store_without
 from factory.study.windows import Window
@@ -15,7 +16,7 @@ from factory.training.member import Member
 from factory.training.pace import Pace
 from factory.training.pack import train_pack
 from factory.training.trained import Trained
-from factory.workspace import Workspace, digest
+from factory.workspace import Workspace
 
 _CHECKPOINT_S = 300
 

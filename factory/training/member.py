@@ -5,11 +5,11 @@ from functools import cached_property
 
 from factory.adapters import ADAPTERS
 from factory.backbones.spec import BackboneSpec
+from factory.entries import digest
 from factory.errors import choices
 from factory.readouts import READOUTS
 from factory.recipe import Recipe, Stage
 from factory.study.excerpts import STREAMS
-from factory.workspace import digest
 
 # Every ridge start comes from a frozen pass with this lead, whatever the member's own.
 START_LEAD_S = 60.0

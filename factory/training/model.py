@@ -13,6 +13,7 @@ from factory.adapters.base import Adapter
 from factory.adapters.full import LayerWeights
 from factory.backbones.base import Streams
 from factory.backbones.sharding import frozen_dtype, own_part, placed_like, shard
+from factory.entries import Entry
 from factory.readouts import READOUTS
 from factory.readouts.base import Projection, Readout
 from factory.recipe import Recipe, Stage
@@ -21,7 +22,6 @@ from factory.training.features import window_features
 from factory.training.member import Member
 from factory.training.start import Start
 from factory.training.storage import load_tensors, to_arrays
-from factory.workspace import Entry
 
 
 class Model(nn.Module):

@@ -14,6 +14,7 @@ from torch import nn
 
 from factory import ranks
 from factory.devices import free_bytes, no_memory_to_spare, release_memory
+from factory.entries import Entry, Shelf
 from factory.readouts.base import SubjectMaps
 from factory.training.course import C
 from factory.training.data import Data
@@ -26,7 +27,6 @@ from factory.training.pace import Listener, MembersFailed, Pace, Phase, Report, 
 from factory.training.passes import AdaptedPasses, CachedPasses, Passes
 from factory.training.start import Start, do_shared_work
 from factory.training.storage import load_tensors, to_arrays
-from factory.workspace import Entry, Shelf
 
 # A training step costs about this many passes without a gradient.
 STEP_COST = 2

@@ -11,12 +11,12 @@ from factory.backbones.base import Backbone, Inputs, Streams
 from factory.backbones.decoder import padded_length
 from factory.backbones.graphs import MOST_TOKENS, Graphs
 from factory.backbones.loading import load_backbone, tap_of
+from factory.entries import Shelf
 from factory.study.windows import Window
 from factory.training.data import Data
 from factory.training.member import Member
 from factory.training.model import Model
 from factory.training.states import fixed_states, read_adapted, states_entry
-from factory.workspace import Shelf
 
 # Beyond this many tokens a pass fills a GPU, and batching only costs memory. On a CPU members
 # take turns: batching gains little there, and would make a member's rounding depend on its pack.

@@ -16,11 +16,12 @@ import torch
 from factory import ranks
 from factory.backbones.loading import unload
 from factory.devices import no_memory_to_spare
+from factory.entries import Arrays, Entry, Record, Shelf
 from factory.errors import InputError
 from factory.training.data import Data
 from factory.training.member import Member
 from factory.training.pace import Listener, Pace, ignore
-from factory.workspace import Arrays, Entry, Record, Shelf, Workspace
+from factory.workspace import Workspace
 
 
 def train_sharded(

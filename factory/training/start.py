@@ -11,6 +11,7 @@ import torch
 
 from factory.backbones.check import check_against_stock
 from factory.backbones.loading import load_backbone, tap_of
+from factory.entries import Entry, Shelf, digest
 from factory.errors import InputError
 from factory.readouts import READOUTS
 from factory.readouts.base import Projection, Readout, SubjectMaps
@@ -23,7 +24,6 @@ from factory.training.member import Member
 from factory.training.pace import Listener, Pace, ignore
 from factory.training.sizes import projection_width
 from factory.training.storage import load_tensors, to_arrays
-from factory.workspace import Entry, Shelf, digest
 
 START_HOLDOUT = 0.15
 

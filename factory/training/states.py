@@ -13,10 +13,10 @@ from factory.backbones.decoder import hidden_states, padded_length, read_states
 from factory.backbones.gather import gather_streams
 from factory.backbones.graphs import Graphs
 from factory.backbones.loading import load_backbone, tap_of
+from factory.entries import Entry, Shelf, digest
 from factory.training.data import Data, View
 from factory.training.member import Member
 from factory.training.storage import load_tensors, to_arrays
-from factory.workspace import Entry, Shelf, digest
 
 
 def read_adapted(

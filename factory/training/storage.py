@@ -8,7 +8,7 @@ from torch import Tensor
 
 from factory.backbones.sharding import on_host
 from factory.devices import to_device
-from factory.workspace import Entry
+from factory.entries import Entry
 
 # NumPy has no bfloat16, so its bits are stored under a type that nothing else here uses.
 _BFLOAT16_BITS = torch.uint16

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from factory.backbones.base import Tensors
+from factory.entries import Entry, Shelf, digest
 from factory.training.prefetch import Prefetch
 from factory.training.storage import load_tensors, to_arrays
-from factory.workspace import Entry, Shelf, digest
 
 _RECOUNT_SHARE = 0.01
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from factory.cli.screen import describe
+from factory.entries import Entry
 from factory.errors import InputError
 from factory.pool.grids import read_pool
 from factory.pool.hardware import Room
@@ -21,7 +22,7 @@ from factory.training.data import Data
 from factory.training.epoch import Learner
 from factory.training.pace import Pace, ignore
 from factory.training.start import do_shared_work
-from factory.workspace import Entry, Workspace
+from factory.workspace import Workspace
 from tests.commands import factory, start
 from tests.loopback import until
 from tests.support import simulated_study, write_yaml

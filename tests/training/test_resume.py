@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from factory.entries import Entry
 from factory.errors import InputError
 from factory.predictions import stored_members
 from factory.training import frozen_pass
@@ -15,7 +16,7 @@ from factory.training.data import Data
 from factory.training.pace import Pace, Stopped
 from factory.training.pack import train_pack
 from factory.training.start import do_shared_work
-from factory.workspace import Entry, Workspace
+from factory.workspace import Workspace
 from tests.support import member, results, simulated_study
 
 CPU = torch.device("cpu")

@@ -1,12 +1,13 @@
 import pytest
 
 from factory.errors import InputError
-from factory.study.regions import read_regions
+from factory.study.parcel_table import read_parcels
 
 TABLES = {
     "networks": "index\tname\tnetwork\n1\tLH_1\tVis\n2\tLH_2\tVis\n3\tLH_3\tDefault mode\n",
     "one column": "Region\nVis\nVis\nDefault mode\n",
     "names": "ROI Label,ROI Name,R\n1,Vis_1,-36\n2,Vis_12,-34\n3,Default mode_1,0\n",
+    "background": "Parcel names\nindex,name\n0,Background\n1,Vis_1\n2,Vis_2\n3,Default mode\n",
     "sorted by a spreadsheet": "Atlas\nindex;region\n10;Default mode\n1;Vis\n;\n2;Vis\n",
 }
 
@@ -14,7 +15,8 @@ TABLES = {
 @pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
 def test_tables_give_each_parcel_its_region(tmp_path, table):
     (tmp_path / "regions").write_text(table)
-    assert read_regions(tmp_path / "regions", 3) == ["Vis", "Vis", "Default mode"]
+    regions = [parcel.region for parcel in read_parcels(tmp_path / "regions", 3)]
+    assert regions == ["Vis", "Vis", "Default mode"]
 
 
 @pytest.mark.parametrize(
@@ -24,4 +26,4 @@ def test_tables_give_each_parcel_its_region(tmp_path, table):
 def test_a_table_that_does_not_fit_is_refused(tmp_path, table, cause):
     (tmp_path / "regions").write_text(table)
     with pytest.raises(InputError, match=cause):
-        read_regions(tmp_path / "regions", 3)
+        read_parcels(tmp_path / "regions", 3)
