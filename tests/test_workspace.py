@@ -8,12 +8,12 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from factory import entries as storage
-from factory.atomic import Lease, Revoked
+from factory import entries
+from factory.atomic import Lease, Revoked, atomically
 from factory.entries import Entry
 from factory.errors import InputError
 from factory.study.model import Study
-from factory.workspace import Workspace
+from factory.workspace import FORMAT, Workspace
 from tests.support import simulated_study
 
 KILLED = """
@@ -38,7 +38,7 @@ def test_a_write_that_is_cut_short_leaves_the_old_entry(tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(storage, "save_file", torn)
+    monkeypatch.setattr(entries, "save_file", torn)
     with pytest.raises(KeyboardInterrupt):
         entry.write({"version": 2}, {})
     assert entry.record() == {"version": 1}
@@ -61,7 +61,7 @@ def test_a_moved_workspace_opens_without_its_sources(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "workspace.json").write_text(json.dumps({"format": storage.FORMAT + 1}))
+    (tmp_path / "workspace.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(InputError, match="Upgrade factory"):
         Workspace.open(tmp_path)
 
@@ -100,7 +100,7 @@ def test_a_launch_clears_what_killed_processes_left_and_spares_live_ones(tmp_pat
     before = set(workspace.root.rglob("*"))
     assert subprocess.run([sys.executable, "-c", KILLED, workspace.root]).returncode == -9
     assert list(workspace.root.rglob("*.partial"))
-    with workspace.scratch() as live, storage.atomically(live["b"].path) as partial:
+    with workspace.scratch() as live, atomically(live["b"].path) as partial:
         live["a"].write({}, {})
         with workspace.launching():
             partial.write_text("whole")
@@ -115,7 +115,7 @@ def test_a_worker_that_outlives_its_launch_can_write_and_delete_nothing(tmp_path
     orphan.folder.mkdir(parents=True)
     with ExitStack() as stack:
         stack.enter_context(orphan.held())
-        stack.enter_context(storage.atomically(entry.path)).write_text("begun before the launch")
+        stack.enter_context(atomically(entry.path)).write_text("begun before the launch")
         with workspace.launching():
             entry.write({"by": "the launch"}, {})
             with orphan.held(), pytest.raises(Revoked):
