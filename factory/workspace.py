@@ -163,6 +163,16 @@ class Workspace:
         return Shelf(self.root / "scratch" / "ensemble")
 
     @property
+    def timings(self) -> Shelf:
+        """What each launch measured. Times differ from run to run, so they are kept apart."""
+        return Shelf(self.root / "training" / self.training_id / "timings")
+
+    @property
+    def analyses(self) -> Shelf:
+        """Each result's record, beside its Parquet table and under the same name."""
+        return Shelf(self._study_folder / "analyses")
+
+    @property
     def analysis_work(self) -> Shelf:
         """What analyses keep so as to resume."""
         return Shelf(self._study_folder / "analyses" / "work")
