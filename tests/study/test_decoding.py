@@ -218,16 +218,16 @@ def test_skipping_frames_changes_nothing(tmp_path, monkeypatch, name):
     ]
     picture = Picture(times_s, noise, options={"x264-params": "bframes=5:b-adapt=0:scenecut=0"})
     source = write(tmp_path / name, picture)
-    timed, counts = decoding._timed, []
+    timed, counts = decoding.picture.timed, []
 
     def counting(*arguments):
         frames = list(timed(*arguments))
         counts.append(len(frames))
         return frames
 
-    monkeypatch.setattr(decoding, "_timed", counting)
+    monkeypatch.setattr(decoding.picture, "timed", counting)
     skipping = decoded(source).frames(0, 12)
-    monkeypatch.setattr(decoding, "_skipping_unseen", lambda stream, packets: packets)
+    monkeypatch.setattr(decoding.picture, "_skipping_unseen", lambda stream, packets: packets)
     np.testing.assert_array_equal(skipping, decoded(source).frames(0, 12))
     assert counts[0] < 0.6 * counts[1]
 

@@ -1,0 +1,74 @@
+"""Decode a film or a sound file into the cache that `factory.study.media` describes.
+
+Everything is placed by its timestamp, counted from the container's start. Picture and sound each
+read the file on their own, so that memory does not depend on how the two are interleaved.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import zip_longest
+from pathlib import Path
+
+import av
+
+from factory.atomic import atomically
+from factory.errors import InputError
+from factory.files import require_file
+from factory.study.decoding import picture, sound
+from factory.study.decoding.container import Damaged, choose, open_container, require_whole
+from factory.study.media import SAMPLE_HZ, SAMPLE_TYPE, Second, write_media
+
+
+def check(source: Path) -> None:
+    """Refuse a file that is missing or unreadable or has no stream, from its header alone."""
+    require_file(source)
+    with _explained(source), open_container(source) as container:
+        streams = [choose(container, kind) for kind in ("audio", "video")]
+        # FFmpeg offers to show a text file as a film of a terminal.
+        if not any(streams) or container.format.name == "tty":
+            raise InputError(f"{source} has no picture and no sound. Name a video or audio file.")
+        for stream in filter(None, streams):
+            if stream.codec_context is None:
+                raise InputError(
+                    f"{source} has {stream.type} in an unknown codec. Convert it to MP4."
+                )
+
+
+def decode(source: Path, target: Path) -> None:
+    """Write the cache of `source` to `target`, whole or not at all."""
+    check(source)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with _explained(source):
+        require_whole(source)
+        with (
+            open_container(source) as video,
+            open_container(source) as audio,
+            atomically(target) as partial,
+        ):
+            write_media(partial, _seconds(picture.seconds(video), sound.seconds(audio)))
+
+
+@contextmanager
+def _explained(source: Path) -> Iterator[None]:
+    try:
+        yield
+    except av.error.PermissionError:
+        raise InputError(f"{source} may not be read. Check its permissions.") from None
+    except (av.FFmpegError, Damaged) as error:
+        cause = error.strerror if isinstance(error, av.FFmpegError) else error
+        raise InputError(
+            f"{source} is truncated, damaged or not a media file ({cause}). Download or copy it "
+            "again. If it plays as it should, convert it with `ffmpeg -i FILE new.mp4`."
+        ) from None
+
+
+def _seconds(frames: Iterable[Second], audio: Iterable[bytes]) -> Iterator[Second]:
+    """Add each second's samples to its frames."""
+    second = None
+    for seen, samples in zip_longest(frames, audio):
+        seen, samples = seen or Second([], b"", 0), samples or b""
+        heard_s = len(samples) / SAMPLE_TYPE.itemsize / SAMPLE_HZ
+        second = Second(seen.frames, samples, max(seen.length_s, heard_s))
+        yield second
+    if second is None:
+        raise Damaged("it holds no frame and no sample")

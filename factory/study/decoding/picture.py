@@ -1,0 +1,143 @@
+"""The frames that are on screen at every half second, upright and scaled."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+
+from factory.study.decoding.container import Clock, choose, demux, family, timed
+from factory.study.media import FRAME_HZ, Second, compress
+
+FRAME_AREA = 336 * 224
+
+# These give every packet the time at which it is shown.
+_TIME_EVERY_FRAME = {"mov", "matroska"}
+_PROGRESSIVE = 1  # AV_FIELD_PROGRESSIVE
+_LOOKAHEAD_PACKETS = 16
+
+
+def seconds(container: InputContainer) -> Iterator[Second]:
+    """The picture, second by second."""
+    stream = choose(container, "video")
+    if stream is None:
+        return
+    look, scaler = None, VideoReformatter()
+    jpegs: list[bytes] = []
+    done_s = 0
+    for frame, repeats, until_s in _on_screen(stream):
+        look = look or _Look.of(frame, stream.sample_aspect_ratio or 1)
+        jpegs += [compress(look.picture(frame, scaler))] * repeats
+        while until_s >= done_s + 1:
+            yield Second(jpegs[:FRAME_HZ], b"", 1)
+            del jpegs[:FRAME_HZ]
+            done_s += 1
+    if jpegs:
+        yield Second(jpegs, b"", until_s - done_s)
+
+
+def _frames_before(time_s: float) -> int:
+    """How many of the cache's frames come before this time."""
+    return math.ceil(time_s * FRAME_HZ)
+
+
+def _on_screen(stream: Any) -> Iterator[tuple[av.VideoFrame, int, float]]:
+    """The frames to keep, each with how many of the cache's frames it fills and when it goes.
+
+    A frame stays until the next one comes. The first also stands for any time before it.
+    """
+    stream.codec_context.thread_type = "AUTO"
+    packets = demux(stream)
+    if _may_skip(stream):
+        packets = _skipping_unseen(stream, packets)
+    shown, filled, end_s = None, 0, 0.0
+    for frame, start_s, end_s in timed(stream, packets):  # noqa: B007
+        if shown is not None and _frames_before(start_s) > filled:
+            yield shown, _frames_before(start_s) - filled, start_s
+            filled = _frames_before(start_s)
+        shown = frame
+    if shown is not None and end_s > 0:
+        yield shown, max(_frames_before(end_s) - filled, 0), end_s
+
+
+def _may_skip(stream: Any) -> bool:
+    """Whether each packet is one timed frame, and a non-reference frame is never referred to.
+
+    Interlaced video may have a packet for each field. In HEVC, a higher temporal layer may refer
+    to a frame that is marked non-reference.
+    """
+    codec = stream.codec_context
+    is_timed = family(stream.container) in _TIME_EVERY_FRAME
+    return is_timed and codec.name == "h264" and codec.field_order == _PROGRESSIVE
+
+
+def _skipping_unseen(stream: Any, packets: Iterable[av.Packet]) -> Iterator[av.Packet]:
+    """Pass packets on, letting the decoder skip frames that are neither kept nor referred to.
+
+    A frame is not kept if a later one comes on screen before the cache's next frame.
+    """
+    clock = Clock.of(stream)
+    waiting: deque[tuple[av.Packet, int | None]] = deque()
+    latest: dict[int, int] = {}  # by frame of the cache, the last timestamp that is due by then
+
+    def release() -> av.Packet:
+        packet, index = waiting.popleft()
+        unseen = index is not None and packet.pts != latest.get(index, packet.pts)
+        stream.codec_context.skip_frame = "NONREF" if unseen else "DEFAULT"
+        return packet
+
+    for packet in packets:
+        index = None
+        if packet.pts is not None and not packet.is_discard:
+            index = _frames_before(clock.time_s(packet.pts))
+            latest[index] = max(packet.pts, latest.get(index, packet.pts))
+            if len(latest) > _LOOKAHEAD_PACKETS:
+                del latest[min(latest)]
+        waiting.append((packet, index))
+        if len(waiting) > _LOOKAHEAD_PACKETS:
+            yield release()
+    while waiting:
+        yield release()
+
+
+@dataclass(frozen=True)
+class _Look:
+    """How a stored frame becomes a picture: scaled, then transposed, then mirrored."""
+
+    width: int
+    height: int
+    transposed: bool
+    step_down: int
+    step_across: int
+
+    @classmethod
+    def of(cls, frame: av.VideoFrame, pixel_aspect: Fraction | int) -> "_Look":
+        shown_width = frame.width * pixel_aspect
+        scale = min(math.sqrt(FRAME_AREA / (shown_width * frame.height)), 1 / pixel_aspect, 1)
+        width = _even(shown_width * scale, frame.width)
+        height = _even(frame.height * scale, frame.height)
+        # The display matrix takes (x, y) to (a x + c y, b x + d y).
+        matrix: Any = frame.side_data.get("DISPLAYMATRIX")
+        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5] if matrix else (1, 0, 0, 0, 1)
+        transposed = bool(abs(b) > abs(a))
+        down, across = (b, c) if transposed else (d, a)
+        return cls(width, height, transposed, -1 if down < 0 else 1, -1 if across < 0 else 1)
+
+    def picture(self, frame: av.VideoFrame, scaler: VideoReformatter) -> np.ndarray:
+        """(h, w, 3) uint8 RGB."""
+        pixels = scaler.reformat(
+            frame, self.width, self.height, "rgb24", interpolation="BICUBIC", threads=1
+        ).to_ndarray()
+        if self.transposed:
+            pixels = pixels.swapaxes(0, 1)
+        return pixels[:: self.step_down, :: self.step_across]
+
+
+def _even(side: float | Fraction, most: int) -> int:
+    return 2 * max(min(round(side / 2), most // 2), 1)
