@@ -9,6 +9,7 @@ import numpy as np
 from factory.entries import digest
 from factory.errors import InputError
 from factory.scoring import standardize, varies
+from factory.study.cleaning import cleaned
 from factory.study.identity import same_content
 from factory.study.model import TRAIN, VALIDATION, Segment, Split, Stimulus, Study
 from factory.study.recordings import Recording
@@ -25,6 +26,7 @@ def assemble(
     times = [(one.whole.stimulus, one.whole.times_s(spec.tr_s)) for one in recordings]
     masks = assign_rows(spec, times, same_content(stimuli))
     _refuse_reuse(spec, recordings, masks)
+    recordings = cleaned(spec, recordings, masks)
     parcels = next(one.values.shape[1] for one in recordings if one.values is not None)
 
     splits, responses = {}, {}

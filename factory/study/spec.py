@@ -38,6 +38,7 @@ class RecordingSpec:
     bold: str | None = None
     start: float = 0.0
     rows: int | None = None  # in place of `bold`, for a test split
+    confounds: str | None = None  # a file like `bold`, whose columns are regressed out
 
     def __post_init__(self) -> None:
         if (self.bold is None) == (self.rows is None):
@@ -77,10 +78,13 @@ class _Document:
     splits: dict[str, Any]
     simulated: bool = False
     atlas: dict[str, Any] | None = None
+    drift: float | None = None
 
     def __post_init__(self) -> None:
         if not 0.01 <= self.tr <= 60:
             raise ValueError(f"tr must be in seconds, from 0.01 to 60, not {self.tr:g}.")
+        if self.drift and self.drift < 4 * self.tr:
+            raise ValueError(f"drift must be a period in seconds, like 128, not {self.drift:g}.")
         if not self.stimuli or not self.recordings:
             raise ValueError("list at least one stimulus and one recording.")
 
@@ -96,6 +100,7 @@ class StudySpec:
     atlas: AtlasSpec = AtlasSpec()
     challenge: str | None = None  # whose rules a submission follows
     notes: tuple[str, ...] = ()  # what a reader found and missed, for `prepare` to print
+    drift_s: float | None = None  # what is slower than this period is regressed out
 
     @property
     def folder(self) -> Path:
@@ -131,7 +136,14 @@ def read_spec(path: Path) -> StudySpec:
         raise InputError(f"{path}: no split is named {VALIDATION}. Add one to score members on.")
     atlas = parse(AtlasSpec, _hemispheres_in_order(document.atlas or {}), f"{path}, atlas")
     return StudySpec(
-        path, document.tr, stimuli, tuple(recordings), splits, document.simulated, atlas
+        path,
+        document.tr,
+        stimuli,
+        tuple(recordings),
+        splits,
+        document.simulated,
+        atlas,
+        drift_s=document.drift,
     )
 
 
