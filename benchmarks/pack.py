@@ -25,7 +25,7 @@ from factory.recipe import Recipe
 from factory.study.model import VALIDATION
 from factory.study.prepare import prepare
 from factory.training.data import Data
-from factory.training.epoch import train_steps
+from factory.training.epoch import Learner, take_steps
 from factory.training.finish import Finisher, sweep_steps
 from factory.training.member import Member
 from factory.training.model import Model
@@ -56,7 +56,7 @@ def stock_run(workspace, member, checkpointing):
     model = Model(member, backbone.blocks, start)
     model.adapter = StockLora(backbone.model, model.adapter, checkpointing)
     passes = StockPasses(data, backbone)
-    for _ in train_steps(data, passes, [model]):
+    for _ in take_steps(passes, [Learner(data, model)]):
         pass
     model.store_run(workspace.runs[member.run_id])
     for _ in sweep_steps(passes, [Finisher(data, member, model)]):

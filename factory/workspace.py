@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from factory.atomic import Lease, atomically, remove_if_abandoned, temporary_folder
 from factory.entries import Arrays, Entry, Record, Shelf, writing
@@ -40,6 +40,9 @@ class Workspace:
     root: Path
     study_id: str  # all the prepared data
     training_id: str  # the part of it that training sees
+    # Processes that share a job put their own in place of these.
+    _shelf: ClassVar = Shelf
+    _cache: ClassVar = Shelf  # for what any reader can make again
 
     @classmethod
     def open(cls, root: Path) -> Self:
@@ -108,25 +111,25 @@ class Workspace:
 
     @property
     def members(self) -> Shelf:
-        return Shelf(self._study_folder / "members")
+        return self._shelf(self._study_folder / "members")
 
     @property
     def backbones(self) -> Shelf:
         """Where the last launches found them."""
-        return Shelf(self._study_folder / "backbones")
+        return self._shelf(self._study_folder / "backbones")
 
     @property
     def starts(self) -> Shelf:
-        return Shelf(self.root / "training" / self.training_id / "starts")
+        return self._shelf(self.root / "training" / self.training_id / "starts")
 
     @property
     def runs(self) -> Shelf:
-        return Shelf(self.root / "training" / self.training_id / "runs")
+        return self._shelf(self.root / "training" / self.training_id / "runs")
 
     @property
     def checkpoints(self) -> Shelf:
         """Unfinished work, under the id of the start or the run that it belongs to."""
-        return Shelf(self.root / "training" / self.training_id / "checkpoints")
+        return self._shelf(self.root / "training" / self.training_id / "checkpoints")
 
     def checkpointed(self) -> set[str]:
         """The ids of the starts and runs that have any."""
@@ -138,21 +141,21 @@ class Workspace:
 
     @property
     def frozen_states(self) -> Shelf:
-        return Shelf(self.root / "scratch" / "states" / self.study_id)
+        return self._shelf(self.root / "scratch" / "states" / self.study_id)
 
     @property
     def tower_outputs(self) -> Shelf:
-        return Shelf(self.root / "scratch" / "towers")
+        return self._cache(self.root / "scratch" / "towers")
 
     @property
     def screens(self) -> Shelf:
         """Within it, the trials of each search."""
-        return Shelf(self.root / "training" / self.training_id / "screens")
+        return self._shelf(self.root / "training" / self.training_id / "screens")
 
     @property
     def screen_work(self) -> Shelf:
         """All that unfinished searches need to resume, but for their trials."""
-        return Shelf(self.root / "scratch" / "screen")
+        return self._shelf(self.root / "scratch" / "screen")
 
     def for_screen(self, search_id: str) -> "Workspace":
         return _Inner(self.screen_work.folder, search_id, search_id, self)
@@ -160,7 +163,7 @@ class Workspace:
     @property
     def ensemble_work(self) -> Shelf:
         """What one `ensemble` leaves for the next."""
-        return Shelf(self.root / "scratch" / "ensemble")
+        return self._shelf(self.root / "scratch" / "ensemble")
 
     @property
     def timings(self) -> Shelf:
@@ -175,7 +178,7 @@ class Workspace:
     @property
     def analysis_work(self) -> Shelf:
         """What analyses keep so as to resume."""
-        return Shelf(self._study_folder / "analyses" / "work")
+        return self._shelf(self._study_folder / "analyses" / "work")
 
     def inner(self, name: str) -> "Workspace":
         """A workspace inside this one, to train on part of its data. No other command sees it."""

@@ -1,5 +1,93 @@
+"""The layers of docs/extending.md, and what each may load."""
+
+import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# From the top down. Those in one layer do not import each other.
+LAYERS = """
+    __main__ __init__
+    cli
+    demo
+    report
+    analysis predict screen
+    ensemble
+    pool slurm
+    cluster
+    data_job
+    training
+    adapters readouts
+    backbones predictions
+    study outputs
+    workspace
+    entries
+    atomic devices executors files ranks
+    errors recipe scoring signals
+"""
+DEPTH = {name: depth for depth, line in enumerate(LAYERS.split("\n")) for name in line.split()}
+ONLY_IN = {
+    "av": ("study.decoding", "demo.films"),
+    "optuna": ("screen.sampler",),
+    "ray": ("cluster", "data_job", "slurm", "pool."),
+}
+
+
+def imports(path):
+    """Every name that a file imports, inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.fixture(scope="module")
+def imported():
+    """By module, without `factory.` before it."""
+    package = ROOT / "factory"
+    return {
+        ".".join(path.relative_to(package).with_suffix("").parts): set(imports(path))
+        for path in package.rglob("*.py")
+    }
+
+
+def test_imports_point_only_downward(imported):
+    assert {module.split(".")[0] for module in imported} <= DEPTH.keys()
+    edges = {
+        (module.split(".")[0], name.split(".")[1], module)
+        for module, names in imported.items()
+        for name in names
+        if name.startswith("factory.")
+    }
+    assert not [edge for edge in edges if edge[0] != edge[1] and DEPTH[edge[0]] >= DEPTH[edge[1]]]
+
+
+def test_no_modules_import_each_other_in_a_circle(imported):
+    modules = {
+        module: {name.removeprefix("factory.").rpartition(".")[0] for name in names} & {*imported}
+        for module, names in imported.items()
+    }
+    assert {*TopologicalSorter(modules).static_order()} == imported.keys()
+
+
+@pytest.mark.parametrize("library", ONLY_IN)
+def test_a_library_is_kept_to_its_own_modules(imported, library):
+    users = [
+        module for module, names in imported.items() if library in {n.split(".")[0] for n in names}
+    ]
+    assert users
+    assert not [module for module in users if not module.startswith(ONLY_IN[library])]
+
+
+def test_the_operator_stands_alone():
+    names = {name.split(".")[0] for path in ROOT.glob("kernels/*/*.py") for name in imports(path)}
+    assert names - sys.stdlib_module_names == {"multilora", "torch", "triton"}
 
 
 def loaded_by(code):
@@ -8,12 +96,12 @@ def loaded_by(code):
 
 
 def test_training_runs_on_a_bare_gpu_machine():
-    blocked = "sys.modules.update(ray=None, av=None, optuna=None, pydantic=None, praatio=None)"
+    absent = ["ray", "av", "optuna", "pydantic", "praatio", "nibabel", "nilearn"]
     modules = ["study.prepare", "training.pack", "backbones.causal_lm", "adapters.lora"]
-    imports = "\n".join(f"import factory.{module}" for module in modules)
-    assert "multilora" in loaded_by(f"{blocked}\n{imports}")
+    code = "\n".join(f"import factory.{module}" for module in modules)
+    assert "multilora" in loaded_by(f"sys.modules.update(dict.fromkeys({absent}))\n{code}")
 
 
 def test_commands_start_without_the_heavy_libraries():
     modules = loaded_by("import factory.cli, factory.pool.launch, factory.ensemble.build")
-    assert not modules & {"ray", "torch", "transformers", "scipy", "pandas"}
+    assert not modules & {"ray", "torch", "transformers", "scipy", "pandas", "matplotlib"}

@@ -15,7 +15,7 @@ from factory.backbones.loading import load_backbone
 from factory.pool.costs import ALGONAUTS
 from factory.training import map_fit, ridge
 from factory.training.data import Data, View
-from factory.training.epoch import train_steps
+from factory.training.epoch import Learner, take_steps
 from factory.training.model import Model
 from factory.training.passes import AdaptedPasses
 from factory.training.start import Start, do_shared_work
@@ -105,7 +105,7 @@ class Windows:
                 relative_error(ours[name].states, theirs[name].states) for name in ours
             )
             assert difference < 0.2, difference
-            step = train_steps(data, StockPasses(), [model]).__next__
+            step = take_steps(StockPasses(), [Learner(data, model)]).__next__
             stock_s = seconds(step, repeats=1, warm_ups=1, in_a_row=3)
         return {
             "stock_step_s": stock_s,
@@ -161,4 +161,5 @@ class Windows:
 
     def _steps(self, data, size):
         del data.training_windows[0]  # The first window has no lead, and would flatter the time.
-        return train_steps(data, *self._pack(data, size)).__next__
+        passes, models = self._pack(data, size)
+        return take_steps(passes, [Learner(data, model) for model in models]).__next__

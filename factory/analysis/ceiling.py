@@ -11,7 +11,7 @@ from factory.analysis.shifts import FALSE_DISCOVERY_RATE, q_values
 from factory.analysis.stored import by_subject_and_parcel, recorded, store_table
 from factory.analysis.sums import Covariance, Sums, known_mean
 from factory.analysis.timeline import Timeline
-from factory.errors import InputError, choices
+from factory.errors import InputError
 from factory.scoring import reciprocal
 from factory.study.model import VALIDATION, Split, Study
 from factory.workspace import Workspace
@@ -86,8 +86,7 @@ def summarize_ceiling(
     workspace: Workspace, split_name: str = VALIDATION, between_subjects: bool = False
 ) -> CeilingSummary:
     study = Study.load(workspace)
-    if (split := study.splits.get(split_name.lower())) is None:
-        raise InputError(f"There is no split {split_name}. {choices(split_name, study.splits)}")
+    split = study.split(split_name)
     found = noise_ceiling(workspace, study, split, between_subjects)
     intervals: dict[str, Interval | None] = dict.fromkeys(["ceiling", "averaged", "lower", "upper"])
     if found.reliable.any():

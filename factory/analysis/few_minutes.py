@@ -5,7 +5,7 @@ than features, everything follows from products between rows.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,10 +87,8 @@ class FewMinutes:
             own = slice(self._first_rows(subject, minutes).stop - used.start)
             # Standardised again, so that nothing comes from later minutes.
             y = standardize(recorded[own]).z
-            alone, left_over = (
-                fit_and_predict(kernel[own, own], np.nan_to_num(target), cross[:, own], gap)
-                for target in (y, y - prior[own])
-            )
+            targets = np.nan_to_num([y, y - prior[own]])
+            alone, left_over = fit_and_predict(kernel[own, own], targets, cross[:, own], gap)
             yield _name("alone", minutes), alone
             yield _name("shrunk", minutes), of_group + left_over
 
@@ -108,27 +106,27 @@ def usable_minutes(study: Study, asked: Sequence[float]) -> list[float]:
 
 
 def fit_and_predict(kernel: np.ndarray, y: np.ndarray, cross: np.ndarray, gap: int) -> np.ndarray:
-    """Ridge with an intercept, and one penalty chosen on folds of consecutive rows.
+    """Ridge with an intercept. Each problem gets one penalty, from folds of consecutive rows.
 
-    kernel (rows, rows), y (rows, targets), cross (new rows, rows); gap is in rows
+    kernel (rows, rows), y (problems, rows, targets), cross (new rows, rows); gap is in rows
     """
-    row = np.arange(len(y))
+    row = np.arange(len(kernel))
     unit = kernel.diagonal().mean() - kernel.mean()
     penalties = (unit if unit > 0 else 1.0) * _RELATIVE_PENALTIES
-    errors = np.zeros(len(penalties))
-    for held in np.array_split(row, min(_FOLDS, len(y))):
+    errors = np.zeros((len(penalties), len(y)))
+    for held in np.array_split(row, min(_FOLDS, len(row))):
         rest = row[(row < held[0] - gap) | (row > held[-1] + gap)]
         if len(rest) > 1:
-            fits = ridge_path(kernel[rest][:, rest], y[rest], kernel[held][:, rest], penalties)
-            errors += [np.square(y[held] - predictions).sum() for predictions in fits]
-    return next(ridge_path(kernel, y, cross, penalties[[errors.argmin()]]))
+            fits = ridge_path(kernel[rest][:, rest], y[:, rest], kernel[held][:, rest], penalties)
+            errors += [np.square(y[:, held] - fit).sum(axis=(1, 2)) for fit in fits]
+    return next(ridge_path(kernel, y, cross, [penalties[errors.argmin(axis=0), None, None]]))
 
 
 def ridge_path(
-    kernel: np.ndarray, y: np.ndarray, cross: np.ndarray, penalties: np.ndarray
+    kernel: np.ndarray, y: np.ndarray, cross: np.ndarray, penalties: Iterable[np.ndarray]
 ) -> Iterator[np.ndarray]:
-    """The predictions (new rows, targets) with each penalty."""
-    means, y_mean = kernel.mean(axis=0), y.mean(axis=0)
+    """The predictions (..., new rows, targets) with each penalty."""
+    means, y_mean = kernel.mean(axis=0), y.mean(axis=-2, keepdims=True)
     eigenvalues, basis = np.linalg.eigh(kernel - means - means[:, None] + means.mean())
     rotated, new = basis.T @ (y - y_mean), (cross - means) @ basis
     for penalty in penalties:

@@ -20,9 +20,11 @@ from factory.analysis.stored import by_subject_and_parcel, store_table
 from factory.entries import Arrays, Entry
 from factory.errors import InputError
 from factory.executors import Executor, Result
+from factory.pool.options import Options
 from factory.predictions import read_z
 from factory.study.model import VALIDATION, Study
 from factory.study.windows import Window, gather_rows
+from factory.training.pace import Pace
 from factory.workspace import Workspace
 
 _LEFT_OUT = "left_out"
@@ -61,7 +63,8 @@ def leave_one_out(
             f"{probed.name} has no adapter to train without a subject. Name a member that has, "
             "or launch a pool with one."
         )
-    scorer, minutes = _scorer(workspace, study), usable_minutes(study, minutes)
+    scorer = Scorer.of(workspace, study, study.splits[VALIDATION])
+    minutes = usable_minutes(study, minutes)
     settings = minutes, scorer.blocks.block, scorer.bootstrap.weights
     tasks = [
         _Task(probed, own, minutes, workspace.analysis_work[probed.work_id("left", own, *settings)])
@@ -119,7 +122,8 @@ class _Task:
 
         workspace, member, device = self.probed.workspace, self.probed.members[-1], default_device()
         release_memory(device)
-        others = train_without(workspace, member, self.subjects, device, tower_cache_gb)
+        pace = Pace(60 * Options.checkpoint_minutes)
+        others = train_without(workspace, member, self.subjects, device, tower_cache_gb, pace)
         trained, data = Trained(others.workspace, member, device), Data(workspace, member, device)
         study, split = data.study, data.study.splits[VALIDATION]
 
@@ -141,7 +145,7 @@ class _Task:
             own = gather_rows(data.windows[VALIDATION], rows, features)
             predictions[_LEFT_OUT][rows] = own @ weight.cpu().numpy()
 
-        scorer = _scorer(workspace, study)
+        scorer = Scorer.of(workspace, study, split)
         scores = {name: scorer.score(own) for name, own in predictions.items()}
         arrays = {
             f"{key}/{name}": getattr(scores[name], key) for key in ("r", "draws") for name in scores
@@ -150,11 +154,6 @@ class _Task:
         kept.shelf.clear()
         others.workspace.study.delete()  # It is a copy of nearly all the responses.
         return {}
-
-
-def _scorer(workspace: Workspace, study: Study) -> Scorer:
-    split = study.splits[VALIDATION]
-    return Scorer.of(workspace, study, split)
 
 
 def _deal(study: Study, groups: int) -> list[list[str]]:

@@ -16,16 +16,16 @@ from factory.analysis.sums import Sums, known_mean
 from factory.analysis.timeline import Blocks, Timeline, runs
 from factory.cluster import on_ray
 from factory.ensemble.export import predict
-from factory.ensemble.folds import Folds, make_folds
+from factory.ensemble.folds import FOLDS, Folds, make_folds
+from factory.ensemble.reading import widen
 from factory.ensemble.weights import starting_gains
 from factory.errors import InputError
 from factory.executors import Executor
-from factory.predictions import StoredMember, read_scale, read_z, stored_members
+from factory.predictions import StoredMember, read_scale, stored_members, z_reader
 from factory.scoring import reciprocal
 from factory.study.model import VALIDATION, Split, Study, responses
 from factory.workspace import Workspace
 
-_FOLDS = 5
 _COMPONENTS = (1, 3, 10, 30, 100)
 
 
@@ -66,7 +66,7 @@ def residual(
     split = study.splits[VALIDATION]
     timeline, recorded = Timeline.of(study, split), responses(workspace, VALIDATION)[:]
     blocks = _shared_blocks(timeline, recorded)
-    folds = make_folds(study, _FOLDS)
+    folds = make_folds(study, FOLDS)
     if member is None:
         predictions = _uniform_mean(workspace, study, members)
     else:
@@ -137,10 +137,13 @@ def _uniform_mean(workspace: Workspace, study: Study, members: list[StoredMember
     sd = np.stack([read_scale(entry, VALIDATION, every)[1] for entry in entries], axis=-1)
     gains = starting_gains(sd, np.array([member.recipe is not None for member in members]))
     total = np.zeros((study.parcels, split.rows), np.float32)
+    halves, z = np.empty_like(total, np.float16), np.empty_like(total)
     for index, entry in enumerate(tqdm(entries, "Reading members", delay=2, leave=False)):
-        z = read_z(entry, VALIDATION, every)
+        z_reader(entry, VALIDATION)(0, halves)
+        widen(halves, z)
         for subject, rows in enumerate(study.subject_rows(split)):
-            total[:, rows] += z[:, rows] * gains[subject, :, index, None].astype(np.float32)
+            z[:, rows] *= gains[subject, :, index, None].astype(np.float32)
+        total += z
     return total.T
 
 

@@ -11,7 +11,6 @@ from factory.analysis.probed import Probed
 from factory.analysis.ratios import ratio
 from factory.analysis.scorer import Scorer
 from factory.analysis.stored import by_subject_and_parcel, store_table
-from factory.errors import InputError, choices
 from factory.executors import Executor
 from factory.study.model import VALIDATION
 from factory.study.windows import gather_rows
@@ -54,11 +53,7 @@ def transfer(
 ) -> Transfer:
     probed = Probed.find(workspace, member)
     there = Elsewhere.of(probed, other)
-    study = there.study
-    if (split := study.splits.get(split_name.lower())) is None:
-        raise InputError(
-            f"{other.root} has no split {split_name}. {choices(split_name, study.splits)}"
-        )
+    study, split = there.study, there.study.split(split_name)
     caveats, windows = there.check(split), there.windows[split.name]
     scorer = Scorer.of(other, study, split)
     try:

@@ -34,11 +34,12 @@ def build_ensemble(
     blocks = Blocks(workspace, study, members, make_folds(study, folds))
     executor = executor or executor_for(_seconds(blocks))
     with workspace.ensembling(), executor() as map_tasks:
-        if not Fit.is_stored(blocks):
+        if Fit.is_stored(blocks):
+            fit = Fit.load(blocks)
+        else:
             fit = fit_pool(blocks, map_tasks)
             _require_unchanged(workspace, members)
             fit.store(blocks)
-        fit = Fit.load(blocks)
         everyone = [list(range(len(members)))] * (folds + 1)
         chosen = select_members(blocks, fit, select) if select else everyone
         selection = narrow(blocks, map_tasks, chosen) if select else None

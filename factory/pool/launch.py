@@ -18,6 +18,7 @@ from factory.pool.plan import Job, check_trainable
 from factory.pool.progress import Progress
 from factory.pool.schedule import Scheduler
 from factory.pool.status import MemberStatus, record_launch
+from factory.pool.work import Setting
 from factory.study.model import Study
 from factory.training.member import Member
 from factory.workspace import Workspace
@@ -92,7 +93,6 @@ def _train(
     """Every refusal comes before anything is downloaded or written."""
     with ray_cluster(dashboard=True) as dashboard:
         from factory.pool.nodes import Nodes
-        from factory.pool.trial import Setting
         from factory.pool.tune import Driver
 
         nodes = Nodes(lease, int(options.gpus), options.gpu_memory_gb)

@@ -12,7 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from ray import train
@@ -24,17 +24,15 @@ from ray.util.queue import Queue
 
 from factory.atomic import Revoked
 from factory.pool.nodes import NODE_ID
+from factory.pool.work import Work
 from factory.signals import STOP_SIGNALS
 from factory.training.pace import Listener, Pace, Report, Stopped
-
-if TYPE_CHECKING:
-    from factory.pool.trial import Work
 
 _LOOK_EVERY_S = 0.5
 _signalled = threading.Event()  # in one of the job's processes
 
 
-def train_on_several(work: "Work", report: Listener, stop: threading.Event) -> None:
+def train_on_several(work: Work, report: Listener, stop: threading.Event) -> None:
     """It reports, stops and fails as `train_pack` does."""
     reports = Queue(actor_options={"num_cpus": 0, "label_selector": {NODE_ID: work.node}})
     with work.setting.workspace.scratch() as shelf, ThreadPoolExecutor(1) as thread:
@@ -51,7 +49,7 @@ def train_on_several(work: "Work", report: Listener, stop: threading.Event) -> N
     fit.result()
 
 
-def _fit(work: "Work", folder: Path, reports: Queue) -> None:
+def _fit(work: Work, folder: Path, reports: Queue) -> None:
     # If this trial is killed, an actor of Train's frees the cards. It must be told its cluster.
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     ENV_VARS_TO_PROPAGATE.add("RAY_ADDRESS")
@@ -83,18 +81,15 @@ def _fit(work: "Work", folder: Path, reports: Queue) -> None:
         raise
 
 
-def _in_each_process(work: "Work", meeting: Path, reports: Queue) -> None:
+def _in_each_process(work: Work, meeting: Path, reports: Queue) -> None:
     from ray.train.torch import get_device
 
     from factory import ranks
-    from factory.devices import default_device, require_usable_gpu
-    from factory.training.pack import train_pack
+    from factory.devices import default_device
     from factory.training.sharded import train_sharded
-    from factory.training.start import do_shared_work
 
     setting, job, told_s = work.setting, work.job, -math.inf
-    if "GPU" in setting.resources:
-        require_usable_gpu()
+    trainer = work.trainer()
     device = get_device() if default_device().type == "cuda" else default_device()
     pace = Pace(setting.checkpoint_s)
 
@@ -107,13 +102,12 @@ def _in_each_process(work: "Work", meeting: Path, reports: Queue) -> None:
     threading.Thread(target=_watch, args=(work, pace), daemon=True).start()
     rank = train.get_context().get_world_rank()
     with work.lease.held(), ranks.joined(meeting, rank, job.gpus, device):
-        own = train_pack if job.is_pack else do_shared_work
         train_sharded(
-            own, setting.workspace, job.members, device, tell, pace, setting.tower_cache_gb
+            trainer, setting.workspace, job.members, device, tell, pace, setting.tower_cache_gb
         )
 
 
-def _watch(work: "Work", pace: Pace) -> None:
+def _watch(work: Work, pace: Pace) -> None:
     with suppress(Revoked):
         while not (work.lease.is_asked_to_stop() or _signalled.wait(_LOOK_EVERY_S)):
             pass

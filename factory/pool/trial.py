@@ -6,23 +6,21 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from ray import tune
 from ray.util.metrics import Gauge
 
-from factory.atomic import Lease, Revoked
+from factory.atomic import Revoked
 from factory.entries import Unwritable
 from factory.errors import InputError
 from factory.pool.nodes import NODE_ID
-from factory.pool.plan import Job
 from factory.pool.progress import Update
 from factory.pool.status import Live
+from factory.pool.work import Work
 from factory.signals import STOP_SIGNALS
 from factory.training.pace import MembersFailed, Pace, Report, Stopped
-from factory.workspace import Workspace
 
 _REPORT_EVERY_S = 1.0
 _LOG_EVERY_S = 30.0
@@ -34,34 +32,6 @@ _GAUGES = {
     "loss": "Its mean squared error over its last steps",
     "tokens_per_s": "Tokens that it reads each second",
 }
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What all the trials of a launch have in common."""
-
-    workspace: Workspace
-    lease: Lease
-    resources: Mapping[str, float]
-    tower_cache_gb: float
-    checkpoint_s: float
-    train_pack: Callable[..., None] | None = None  # in place of the trainer's own
-
-
-@dataclass(frozen=True, repr=False)
-class Work:
-    """One try at a job."""
-
-    setting: Setting
-    index: int
-    job: Job
-    node: str
-    lease: Lease  # its own
-    seats: Sequence[str] = ()  # the node of each process, if it is sharded
-    given_s: float = field(default_factory=time.monotonic)
-
-    def __repr__(self) -> str:
-        return f"{self.job.name}-job{self.index + 1}"
 
 
 class Trial(tune.Trainable):
@@ -143,20 +113,14 @@ class Trial(tune.Trainable):
             os._exit(128 + self._signal)
 
     def _train_here(self) -> None:
-        # Imported here, so that the driver never loads torch.
-        from factory.devices import default_device, release_memory, require_usable_gpu
+        from factory.devices import default_device, release_memory
         from factory.training.data import Data
-        from factory.training.pack import train_pack
-        from factory.training.start import do_shared_work
 
-        work, setting = self._work, self._work.setting
-        if "GPU" in setting.resources:
-            require_usable_gpu()
+        work, setting, train = self._work, self._work.setting, self._work.trainer()
         release_memory(default_device())
         with work.lease.held():
             members = work.job.members
             data = Data(setting.workspace, members[0], default_device(), setting.tower_cache_gb)
-            train = (setting.train_pack or train_pack) if work.job.is_pack else do_shared_work
             train(data, members, self._hear, self._pace)
 
     def _train_on_several(self) -> None:

@@ -19,7 +19,8 @@ from factory.pool.nodes import Nodes
 from factory.pool.plan import Job
 from factory.pool.progress import Follower, Update
 from factory.pool.schedule import MOST_TRIES, Scheduler
-from factory.pool.trial import Setting, Trial, Work
+from factory.pool.trial import Trial
+from factory.pool.work import Setting, Work
 from factory.signals import deferred
 
 STOP_S = 55  # that workers get for their checkpoints

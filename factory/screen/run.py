@@ -13,6 +13,7 @@ from factory.errors import InputError, listing
 from factory.outputs import require_writable
 from factory.pool.launch import require_means
 from factory.pool.plan import check_trainable, plan_jobs
+from factory.pool.work import Setting
 from factory.screen.holdout import Kind, choose_holdout
 from factory.screen.options import Options
 from factory.screen.pool_file import PoolFile
@@ -58,7 +59,6 @@ def run_on_ray(workspace: Workspace, screen: Screen, lease: Lease) -> None:
     space, options = screen.space, screen.options
     with ray_cluster(dashboard=True) as dashboard:
         from factory.pool.nodes import Nodes
-        from factory.pool.trial import Setting
         from factory.pool.tune import Driver
 
         nodes = Nodes(lease, int(options.gpus), options.gpu_memory_gb)

@@ -102,11 +102,16 @@ class Study:
     def predicted_splits(self) -> list[Split]:
         return [split for split in self.splits.values() if split.name != TRAIN]
 
+    def split(self, name: str) -> Split:
+        if name.lower() not in self.splits:
+            raise InputError(f"The study has no split {name}. {choices(name, self.splits)}")
+        return self.splits[name.lower()]
+
     def predicted_split(self, name: str) -> Split:
-        known = {split.name: split for split in self.predicted_splits}
+        known = [split.name for split in self.predicted_splits]
         if name.lower() not in known:
             raise InputError(f"Members predict no split named {name}. {choices(name, known)}")
-        return known[name.lower()]
+        return self.split(name)
 
     def subject_rows(self, split: Split) -> list[slice]:
         return [split.rows_of(subject) for subject in self.subjects]

@@ -27,11 +27,6 @@ MAX_GRADIENT_NORM = 1.0
 _LOSS_STEPS = 20  # Windows differ so much that one step's loss says little.
 
 
-def train_steps(data: Data, passes: Passes, models: Sequence[Model]) -> Iterator[None]:
-    """Whole epochs, from their first step."""
-    return take_steps(passes, [Learner(data, model) for model in models])
-
-
 def take_steps(passes: Passes, learners: Sequence["Learner"]) -> Iterator[None]:
     """Yield after each step. In between, a learner can be saved, scored, or given a `failure`."""
     while any(learner.is_going for learner in learners):

@@ -18,8 +18,6 @@ from factory.training.pack import train_pack
 from factory.training.trained import Trained
 from factory.workspace import Workspace
 
-_CHECKPOINT_S = 300
-
 
 def train_without(
     workspace: Workspace,
@@ -27,13 +25,14 @@ def train_without(
     left_out: Collection[str],
     device: torch.device,
     tower_cache_gb: float,
+    pace: Pace | None = None,
 ) -> Data:
     """From its ridge start on, in a workspace that has no row of theirs. Returns the data there."""
     others = workspace.inner(digest(sorted(left_out)))
     store_without(workspace, left_out, others)
     data = Data(others, member, device, tower_cache_gb)
     if not others.members[member.id].exists():
-        train_pack(data, [member], pace=Pace(_CHECKPOINT_S))
+        train_pack(data, [member], pace=pace)
     others.frozen_states.clear()
     return data
 

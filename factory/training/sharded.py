@@ -8,7 +8,6 @@ that is free.
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -90,9 +89,5 @@ class _Cache(Shelf):
 
 
 class _Workspace(Workspace):
-    def __getattribute__(self, name: str) -> Any:
-        value = super().__getattribute__(name)
-        if not isinstance(value, Shelf):
-            return value
-        # Each process holds the towers whole, and so can make by itself what it does not find.
-        return (_Cache if name == "tower_outputs" else _Shelf)(value.folder)
+    _shelf = _Shelf
+    _cache = _Cache  # Each process holds the towers whole, so it can make what it does not find.

@@ -18,7 +18,7 @@ from factory.study.excerpts import STREAMS
 from factory.study.model import VALIDATION
 from factory.study.prepare import prepare
 from factory.training.data import Data, View
-from factory.training.epoch import train_steps
+from factory.training.epoch import Learner, take_steps
 from factory.training.model import Model
 from factory.training.pack import train_pack
 from factory.training.passes import AdaptedPasses
@@ -110,7 +110,7 @@ def test_without_the_cache_members_that_share_an_order_share_each_step_s_towers(
     passes, start = AdaptedPasses(data, members[0]), data.workspace.starts[members[0].start_id]
     models = [Model(one, passes.blocks, Start.load(start, device)) for one in members]
     towers.clear()
-    list(train_steps(data, passes, models))
+    list(take_steps(passes, [Learner(data, model) for model in models]))
     assert towers == chunks_of(data, data.training_windows)
     assert not data.workspace.tower_outputs.ids()
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from factory.cli import intervals, text
 from factory.cli.analyze import options
 from factory.cli.command import Group, Result, add_command, amount, open_workspace
+from factory.pool.options import Options
 
 if TYPE_CHECKING:
     from factory.analysis.leave_one_out import LeftOut
@@ -21,7 +22,11 @@ def add_to(kinds: Group) -> None:
         "--groups", type=int, default=5, metavar="N", help="of subjects, at most; default: 5"
     )
     kind.add_argument(
-        "--tower-cache-gb", type=amount, default=20.0, metavar="N", help="on disk; default: 20"
+        "--tower-cache-gb",
+        type=amount,
+        default=Options.tower_cache_gb,
+        metavar="N",
+        help="on disk; default: %(default)g",
     )
 
 

@@ -1,0 +1,47 @@
+"""What the driver hands to a worker."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from factory.atomic import Lease
+from factory.pool.plan import Job
+from factory.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the trials of a launch have in common."""
+
+    workspace: Workspace
+    lease: Lease
+    resources: Mapping[str, float]
+    tower_cache_gb: float
+    checkpoint_s: float
+    train_pack: Callable[..., None] | None = None  # in place of the trainer's own
+
+
+@dataclass(frozen=True, repr=False)
+class Work:
+    """One try at a job."""
+
+    setting: Setting
+    index: int
+    job: Job
+    node: str
+    lease: Lease  # its own
+    seats: Sequence[str] = ()  # the node of each process, if it is sharded
+    given_s: float = field(default_factory=time.monotonic)
+
+    def __repr__(self) -> str:
+        return f"{self.job.name}-job{self.index + 1}"
+
+    def trainer(self) -> Callable[..., None]:
+        """Once this process is known to be able to train. The driver never loads torch."""
+        from factory.devices import require_usable_gpu
+        from factory.training.pack import train_pack
+        from factory.training.start import do_shared_work
+
+        if "GPU" in self.setting.resources:
+            require_usable_gpu()
+        return (self.setting.train_pack or train_pack) if self.job.is_pack else do_shared_work
