@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 
-def start(folder, *arguments, **environment):
+def start(folder, *arguments, program=(sys.executable, "-m", "factory"), **environment):
     return subprocess.Popen(
-        [sys.executable, "-m", "factory", *map(str, arguments), "--json"],
+        [*program, *map(str, arguments), "--json"],
         cwd=folder,
         env=os.environ | {"FACTORY_WORKSPACE": "", "RAY_ADDRESS": ""} | environment,
         stdout=subprocess.PIPE,

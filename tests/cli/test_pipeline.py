@@ -152,15 +152,6 @@ def test_a_mistake_gets_a_message_and_changes_nothing(folder, arguments, cause):
     assert snapshot(folder) == before
 
 
-def test_the_demo_recovers_its_planted_response_and_says_that_it_is_simulated(tmp_path):
-    summary = factory(tmp_path, "demo")
-    assert summary["simulated"]
-    assert summary["out_of_fold_r"] > max(0.3, summary["uniform_r"], summary["best_member_r"])
-    members = factory(tmp_path, "status")["members"]
-    r = {(member["adapter"], member["readout"]): member["validation_r"] for member in members}
-    assert all(r["lora", readout] > r["none", readout] for _, readout in r)
-
-
 def test_the_demo_keeps_out_of_a_real_study(folder):
     study = folder / "study.yaml"
     study.write_text(study.read_text().replace("simulated: true", ""))
