@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.ensemble.markdown import markdown
 from benchmarks.ensemble.peers import PEERS
 from benchmarks.ensemble.simulated import Pool
+from benchmarks.markdown import markdown
 from factory.analysis.scorer import Scorer
 from factory.analysis.timeline import Timeline
 from factory.ensemble.folds import GAP_S

@@ -26,7 +26,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import ridge_regression
 from sklearn.preprocessing import KernelCenterer
 
-from benchmarks.ensemble.markdown import markdown
+from benchmarks.markdown import markdown
 from factory.backbones.spec import BackboneSpec
 from factory.training.data import Data
 from factory.training.map_fit import MapFit, deal

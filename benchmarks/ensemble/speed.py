@@ -5,17 +5,16 @@ import shutil
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import psutil
 from threadpoolctl import threadpool_limits
 
 from benchmarks.ensemble.large import Size, make_cold, write_pool
-from benchmarks.ensemble.markdown import markdown
-from tests import commands
+from benchmarks.markdown import markdown
+from benchmarks.measure import measure
 from tests.loopback import Loopback
 
 PAPER = Size(261, 23_424, 1000)
@@ -86,18 +85,8 @@ def nodes_table():
 
 def run(workspace, *arguments, **environment):
     """The seconds that a command takes, and the peak of all its processes' memory, in GB."""
-    start, peak = time.perf_counter(), 0
-    process = commands.start(Path(), *arguments, "--workspace", workspace.root, **environment)
-    with ThreadPoolExecutor(1) as threads:
-        finished = threads.submit(commands.finish, process, timeout_s=3600)
-        while True:
-            with suppress(psutil.Error):
-                root = psutil.Process(process.pid)
-                family = [root, *root.children(recursive=True)]
-                peak = max(peak, sum(one.memory_full_info().pss for one in family))
-            with suppress(TimeoutError):
-                finished.result(timeout=min(1, (time.perf_counter() - start) / 10))
-                return time.perf_counter() - start, peak / 1e9
+    cost = measure(Path(), *arguments, "--workspace", workspace.root, **environment)
+    return cost.seconds, cost.peak_gb
 
 
 @contextmanager

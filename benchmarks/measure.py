@@ -1,0 +1,44 @@
+"""What a command costs its user: time, memory and waiting with no sign of life."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from tests.commands import start
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_gb: float  # of all its processes together
+    silence_s: float  # the longest stretch in which it printed nothing
+    output: str
+
+
+def measure(folder, *arguments, **options):
+    began, peak = time.perf_counter(), 0
+    with start(folder, *arguments, **options) as process, ThreadPoolExecutor(2) as threads:
+        output = threads.submit(process.stdout.read)
+        heard = threads.submit(_listen, process.stderr, began)
+        while not heard.done():
+            with suppress(psutil.Error):
+                root = psutil.Process(process.pid)
+                family = [root, *root.children(recursive=True)]
+                peak = max(peak, sum(one.memory_full_info().pss for one in family))
+            with suppress(TimeoutError):  # Looking takes time, so a long run is looked at less.
+                heard.result(timeout=min(1, (time.perf_counter() - began) / 10))
+    printed, silence_s = heard.result()
+    assert process.returncode == 0, printed.decode()
+    return Cost(time.perf_counter() - began, peak / 1e9, silence_s, output.result())
+
+
+def _listen(stream, last_s):
+    printed, silence_s, chunk = b"", 0, True
+    while chunk:
+        printed += (chunk := os.read(stream.fileno(), 2**16))
+        silence_s, last_s = max(silence_s, time.perf_counter() - last_s), time.perf_counter()
+    return printed, silence_s
