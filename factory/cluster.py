@@ -16,6 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from factory.bars import Bar
 from factory.errors import InputError
 from factory.executors import Executor, MapIndices, in_this_process
 from factory.signals import handling, interrupt
@@ -68,8 +69,12 @@ def on_ray() -> Iterator[MapIndices]:
 
 def executor_for(seconds: float) -> Executor:
     """Ray Data on a cluster that is there, or for work that is worth starting one for."""
-    use_ray = seconds > _WORTH_A_CLUSTER_S or _is_connected() or _has_shared_cluster()
-    return on_ray if use_ray else in_this_process
+    return on_ray if seconds > _WORTH_A_CLUSTER_S or has_cluster() else in_this_process
+
+
+def has_cluster() -> bool:
+    """Whether `ray_cluster` would have none to start."""
+    return _is_connected() or _has_shared_cluster()
 
 
 def _is_connected() -> bool:
@@ -130,13 +135,14 @@ def _start_private(stack: ExitStack, dashboard: bool) -> Any:
     # workers checkpoint. Workers unblock the signal for themselves.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
-        return _init(
-            "local",
-            include_dashboard=dashboard,
-            dashboard_host="127.0.0.1",
-            _node_ip_address="127.0.0.1",
-            _temp_dir=str(home),
-        )
+        with Bar("Starting Ray"):
+            return _init(
+                "local",
+                include_dashboard=dashboard,
+                dashboard_host="127.0.0.1",
+                _node_ip_address="127.0.0.1",
+                _temp_dir=str(home),
+            )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import numpy as np
-from tqdm import tqdm
+
+from factory.bars import with_progress
 
 T = TypeVar("T")
 Result = dict[str, np.ndarray]
@@ -18,13 +19,14 @@ def in_this_process() -> AbstractContextManager[MapIndices]:
     def map_indices(
         name: str, function: Callable[[int], Result], count: int
     ) -> Iterable[tuple[int, Result]]:
-        return with_progress(name, enumerate(map(function, range(count))), count)
+        return followed(name, enumerate(map(function, range(count))), count)
 
     return nullcontext(map_indices)
 
 
-def with_progress(name: str, items: Iterable[T], count: int) -> Iterable[T]:
-    return tqdm(items, name.replace("_", " ").capitalize(), count, leave=False, delay=2)
+def followed(name: str, items: Iterable[T], count: int) -> Iterable[T]:
+    """With a bar, whose label is the map's name in words."""
+    return with_progress(name.replace("_", " ").capitalize(), items, count)
 
 
 def gather(

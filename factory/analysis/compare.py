@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from factory.analysis.bootstrap import Interval
 from factory.analysis.pairs import find_pairs, seed_groups, values_of
 from factory.analysis.scorer import Scorer, Scores
 from factory.analysis.stored import store_table
+from factory.bars import with_progress
 from factory.entries import digest
 from factory.errors import InputError, choices, listing
 from factory.predictions import StoredMember, read_z, stored_members
@@ -102,8 +102,10 @@ def compare(
     scorer = Scorer.of(workspace, study, split, by_parcels)
     paired = sorted({index for own in pairs.values() for pair in own for index in pair})
     seeded = [group for group in seed_groups(recipes) if set(group) & set(paired)]
-    needed = tqdm(set(paired).union(*seeded), "Scoring members", delay=2, leave=False)
-    scores = {index: _scores(workspace, scorer, split.name, members[index]) for index in needed}
+    scores = {
+        index: _scores(workspace, scorer, split.name, members[index])
+        for index in with_progress("Scoring members", set(paired).union(*seeded))
+    }
     threshold = seed_threshold([[mean_score(scores[i].r) for i in group] for group in seeded])
 
     groups = []

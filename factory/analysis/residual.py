@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from tqdm import tqdm
 
 from factory.analysis.bootstrap import TAIL, Bootstrap, Interval
 from factory.analysis.features import Statistics
@@ -14,6 +13,7 @@ from factory.analysis.shared_signal import PERIODS_S, Shared, spatial_spectrum
 from factory.analysis.stored import store_table
 from factory.analysis.sums import Sums, known_mean
 from factory.analysis.timeline import Blocks, Timeline, runs
+from factory.bars import with_progress
 from factory.cluster import on_ray
 from factory.ensemble.export import predict
 from factory.ensemble.folds import FOLDS, Folds, make_folds
@@ -138,7 +138,7 @@ def _uniform_mean(workspace: Workspace, study: Study, members: list[StoredMember
     gains = starting_gains(sd, np.array([member.recipe is not None for member in members]))
     total = np.zeros((study.parcels, split.rows), np.float32)
     halves, z = np.empty_like(total, np.float16), np.empty_like(total)
-    for index, entry in enumerate(tqdm(entries, "Reading members", delay=2, leave=False)):
+    for index, entry in enumerate(with_progress("Reading members", entries)):
         z_reader(entry, VALIDATION)(0, halves)
         widen(halves, z)
         for subject, rows in enumerate(study.subject_rows(split)):

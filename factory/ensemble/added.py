@@ -8,8 +8,8 @@ from zipfile import BadZipFile
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
-from tqdm import tqdm
 
+from factory.bars import with_progress
 from factory.ensemble.gaps import Gap, find_gaps
 from factory.entries import digest
 from factory.errors import InputError, listing
@@ -34,7 +34,7 @@ def add_members(workspace: Workspace, paths: Sequence[Path], replace: bool = Fal
     names: dict[str, Path] = {}
     added = {}
     with workspace.scratch() as staged:
-        for path in tqdm(paths, "Reading predictions", delay=2, leave=False):
+        for path in with_progress("Reading predictions", paths):
             name = path.stem
             if names.setdefault(name, path) != path:
                 raise InputError(f"{path} and {names[name]} would both be {name}. Rename one.")

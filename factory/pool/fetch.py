@@ -1,8 +1,7 @@
 """Download a pool's backbones ahead of time, for nodes that cannot reach the Hub."""
 
-from tqdm import tqdm
-
 from factory.backbones.hub import model_folder, named_errors, require_access, require_room
+from factory.bars import with_progress
 from factory.errors import InputError
 from factory.pool.grids import NO_OVERRIDES, Overrides, read_pool
 
@@ -15,7 +14,7 @@ def fetch(pool: str, overrides: Overrides = NO_OVERRIDES) -> list[str]:
     require_room(specs)
     sources = dict.fromkeys(source for spec in specs for source in spec.sources.items())
     weighted = {model for spec in specs if spec.is_pretrained for model in spec.sources}
-    for model, revision in tqdm(sources, "Fetching", delay=2, leave=False, unit="model"):
+    for model, revision in with_progress("Fetching", sources):
         with named_errors(model):
             folder = model_folder(model, revision, weights=model in weighted)
         if model in weighted and not any(folder.glob("*.safetensors")):

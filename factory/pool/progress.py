@@ -8,8 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol, Self
 
-from tqdm import tqdm
-
+from factory.bars import Bar
 from factory.errors import InputError
 from factory.pool.plan import Job
 from factory.pool.status import Launch, Live, MemberStatus, record_launch, record_progress
@@ -61,10 +60,7 @@ class Progress:
         self._busy_s: dict[bool, float] = defaultdict(float)
         self._members = {one.id: MemberStatus.pending(one) for job in jobs for one in job.members}
         record_launch(workspace, self._members)
-        interval_s = 2 if sys.stderr.isatty() else 30  # A log keeps every line.
-        self._bar = tqdm(
-            desc=self._count(), total=1.0, bar_format=_BAR, miniters=0, mininterval=interval_s
-        )
+        self._bar = Bar(self._count(), 1.0, bar_format=_BAR, delay=0, leave=True)
 
     def __enter__(self) -> Self:
         return self
@@ -160,7 +156,6 @@ class Progress:
     def _advance_bar(self) -> None:
         self._bar.set_description_str(self._count(), refresh=False)
         self._bar.n = self._share()
-        self._bar.update(0)
 
     def _count(self) -> str:
         done = sum(status.state == "done" for status in self._members.values())

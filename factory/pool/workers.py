@@ -1,14 +1,15 @@
 """Workers that each keep a backbone loaded, for work on members that are already trained."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
 from factory.atomic import Lease
-from factory.cluster import ray_cluster
+from factory.cluster import has_cluster, ray_cluster
 from factory.errors import InputError
-from factory.executors import MapIndices, Result, with_progress
+from factory.executors import MapIndices, Result, followed
 from factory.pool.costs import Shape
 from factory.pool.estimate import Planner
 from factory.pool.hardware import Workers
@@ -17,13 +18,35 @@ from factory.training.member import Member
 from factory.workspace import Workspace
 
 _RETRIES = 3  # after a worker or its node is lost
+_CORES_OF_A_PROCESS = 4  # Beyond these, small matmuls leave some idle.
 
 
 @contextmanager
 def on_workers(workspace: Workspace, members: Sequence[Member]) -> Iterator[MapIndices]:
     """Divide a cluster as a launch of `members` would. None is started until there is an item."""
     with ExitStack() as stack:
-        yield _Actors(workspace, members, stack).map_indices
+        actors = _Actors(workspace, members, stack)
+
+        def map_indices(
+            name: str, function: Callable[[int], Result], count: int
+        ) -> Iterable[tuple[int, Result]]:
+            def results() -> Iterator[tuple[int, Result]]:
+                if has_cluster() or not _fills_this_machine():
+                    yield from actors.deal(name, function, count)
+                else:
+                    yield from (_Worker().run(function, index) for index in range(count))
+
+            return followed(name, results(), count) if count else ()
+
+        yield map_indices
+
+
+def _fills_this_machine() -> bool:
+    """Whether one process can keep it busy, so that starting Ray would only cost time."""
+    import torch
+
+    gpus = torch.cuda.device_count()
+    return gpus == 1 if gpus else (os.cpu_count() or 1) <= _CORES_OF_A_PROCESS
 
 
 class _Worker:
@@ -32,14 +55,15 @@ class _Worker:
     def ready(self) -> None:
         pass
 
-    def run(self, function: Callable[[int], Result], index: int) -> tuple[int, Result]:
-        import ray
+    def run(
+        self, function: Callable[[int], Result], index: int, on_gpu: bool = False
+    ) -> tuple[int, Result]:
         import torch
 
         from factory.devices import require_usable_gpu
 
         try:
-            if ray.get_gpu_ids():
+            if on_gpu:
                 require_usable_gpu()
             return index, function(index)
         except torch.OutOfMemoryError:
@@ -54,13 +78,6 @@ class _Actors:
     def __init__(self, workspace: Workspace, members: Sequence[Member], stack: ExitStack) -> None:
         self._workspace, self._members, self._stack = workspace, members, stack
         self._actors: list[Any] = []
-
-    def map_indices(
-        self, name: str, function: Callable[[int], Result], count: int
-    ) -> Iterator[tuple[int, Result]]:
-        if count:
-            self._grow(count)
-            yield from with_progress(name, self._deal(name, function, count), count)
 
     @cached_property
     def _workers(self) -> Workers:
@@ -87,10 +104,11 @@ class _Actors:
             self._actors.append(actor.remote())
             self._stack.callback(ray.kill, self._actors[-1])
 
-    def _deal(
+    def deal(
         self, name: str, function: Callable[[int], Result], count: int
     ) -> Iterator[tuple[int, Result]]:
         """A worker gets an item only once it is up, as its node may never come."""
+        self._grow(count)
         import ray
 
         shared, waiting, left = ray.put(function), list(range(count))[::-1], count
@@ -108,7 +126,8 @@ class _Actors:
                     "finished work is kept."
                 ) from None
             if waiting:
-                calls[actor.run.options(name=name).remote(shared, waiting.pop())] = actor
+                run = actor.run.options(name=name)
+                calls[run.remote(shared, waiting.pop(), "GPU" in self._workers.resources)] = actor
             if result:
                 left -= 1
                 yield result

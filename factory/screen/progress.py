@@ -4,8 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tqdm import tqdm
-
+from factory.bars import Bar
 from factory.errors import InputError
 from factory.pool.progress import Update
 from factory.pool.status import Launch, record_progress
@@ -23,12 +22,11 @@ class SearchProgress:
         self._workspace, self._screen, self._search = workspace, screen, search
         self._dashboard = dashboard
         self.error: str | None = None
-        self.bar = tqdm(
+        self.bar = Bar(
             total=max(screen.options.trials, len(screen.trials.all())),
             initial=self._ended_trials(),
             bar_format="{percentage:3.0f}%|{bar:24}| {n}/{total} trials, {elapsed} so far{postfix}",
-            mininterval=2 if sys.stderr.isatty() else 30,  # A log keeps every line.
-            miniters=0,
+            leave=True,
         )
 
     def not_failed(self, members: Sequence[Member]) -> tuple[Member, ...]:
@@ -61,7 +59,6 @@ class SearchProgress:
         with suppress(InputError):
             record_progress(self._workspace, launch, {})
         self.bar.set_postfix_str(launch.outlook if is_stalled else "", refresh=False)
-        self.bar.update(0)
 
     def _ended_trials(self) -> int:
         return sum(trial.state != "open" for trial in self._screen.trials.all())

@@ -29,7 +29,12 @@ def refuse(index):
 
 root = Path(sys.argv[1])
 with on_workers(Workspace.open(root), []) as map_indices:
-    assert not list(map_indices("nothing", where, 0)) and "ray" not in sys.modules
+    assert not list(map_indices("nothing", where, 0)) and "torch" not in sys.modules
+    import torch
+    torch.cuda.device_count = lambda: 1
+    assert list(map_indices("one_card", lambda _: os.getpid(), 1)) == [(0, os.getpid())]
+    assert "ray" not in sys.modules
+    torch.cuda.device_count = lambda: 2
     maps = [dict(map_indices("where", where, 8)) for _ in range(2)]
     assert list(map_indices("die", die_once, 1)) == [(0, {})]
     try:
