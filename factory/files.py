@@ -1,6 +1,7 @@
 """Users' text and YAML files, read into checked dataclasses."""
 
 import math
+import os
 import re
 from collections.abc import Callable
 from dataclasses import MISSING, fields, is_dataclass
@@ -14,7 +15,17 @@ from charset_normalizer import from_bytes
 from factory.errors import InputError, choices, listing
 
 MAX_TEXT_BYTES = 500_000_000
+MAX_YAML_BYTES = 5_000_000
+MAX_YAML_VALUES = 500_000
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_CURLY_QUOTED = re.compile("[\u2018-\u201e](.*)[\u2018-\u201e]")
+_YAML_FIXES = {  # by a part of PyYAML's message
+    "character '\\t'": "Indent with spaces, not tabs.",
+    "escape": "Write paths with / in place of a backslash.",
+    "alias": "Put quotes around a pattern that starts with *.",
+    "alphabetic or numeric": "Put quotes around text that starts with * or &.",
+}
+_DECIMAL_POINT = "Write decimals with a point."
 
 T = TypeVar("T")
 
@@ -25,10 +36,20 @@ def require_file(path: Path) -> None:
         raise InputError(f"{path} {problem}. Check the path.")
 
 
-def read_text(path: Path) -> str:
+def as_path(text: str, where: object) -> str:
+    """A path from a user's file, which may start with ~ or have the backslashes of Windows."""
+    if re.search(r"[\x00-\x1f\x85]", text):
+        raise InputError(
+            f"{where}: {text!r} is no path. Between double quotes a backslash is an escape, "
+            "so write / in its place."
+        )
+    return os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111  It spares an unknown user.
+
+
+def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
     require_file(path)
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES // 10**6} MB for text.")
+    if path.stat().st_size > most_bytes:
+        raise InputError(f"{path} is over the limit of {most_bytes // 10**6} MB for such a file.")
     # The least sample, so that valid UTF-8 always wins: judged as prose, a table of numbers
     # can look better in Windows-1252.
     text = from_bytes(path.read_bytes(), steps=1, chunk_size=1, cp_isolation=_ENCODINGS).best()
@@ -42,17 +63,40 @@ class _Loader(yaml.SafeLoader):
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._values = 0  # so far, with aliases written out
+        self._values_in: dict[Any, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        before, mark = self._values, self.peek_event().start_mark
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        # An alias to a node that is still open holds itself, and has no end.
+        self._values += self._values_in.get(node, MAX_YAML_VALUES) if is_alias else 1
+        self._values_in.setdefault(node, self._values - before)
+        if self._values > MAX_YAML_VALUES:
+            problem = f"it expands to over {MAX_YAML_VALUES:,} values"
+            raise yaml.MarkedYAMLError(None, None, problem, mark)
+        return node
+
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        if not node.style and (quoted := _CURLY_QUOTED.fullmatch(node.value)):
+            node.value = quoted[1]
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                key.value = key.value.strip().lower()
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                key.value, key.tag = key.value.strip().lower(), self.DEFAULT_SCALAR_TAG
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(
                         None, None, f"{key.value} is repeated", key.start_mark
                     )
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return node
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^(~|null|)$"), ["~", "n", ""])
@@ -61,11 +105,15 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<
 
 def read_yaml(path: Path) -> Any:
     """Nested lists and mappings of text, with keys in lower case."""
+    text = read_text(path, MAX_YAML_BYTES).replace("\N{NO-BREAK SPACE}", " ")
     try:
-        return yaml.load(read_text(path), _Loader)
+        # PyYAML takes no tab between tokens. One that indents stays, as its depth is unknown.
+        return yaml.load(re.sub(r"(?<=\S) *\t[ \t]*", " ", text), _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}, line {line}: {error.problem}. Correct the YAML.") from None
+        fixes = (fix for part, fix in _YAML_FIXES.items() if part in str(error.problem))
+        fix = next(fixes, "Correct the YAML.")
+        raise InputError(f"{path}, line {line}: {error.problem}. {fix}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
 
@@ -78,7 +126,9 @@ def parse(schema: type[T], value: Any, where: str) -> T:
         raise InputError(f"{where} must be a mapping with keys such as {listing(keys, most=3)}.")
     for name in value:
         if name not in keys:
-            raise InputError(f"{where}: unknown key {name}. {choices(str(name), keys)}")
+            # In braces, `start: 4,47` is the keys start and 47.
+            fix = _DECIMAL_POINT if str(name).isdigit() else choices(str(name), keys)
+            raise InputError(f"{where}: unknown key {name}. {fix}")
     for name, key in keys.items():
         if key.default is MISSING and value.get(name) is None:
             raise InputError(f"{where}: the key {name} is missing. Add it.")
@@ -104,11 +154,14 @@ def _convert(name: str, value: Any, annotation: Any) -> Any:
     try:
         return convert(str(value).strip())
     except (KeyError, ValueError):
-        raise ValueError(f"{name} must be {description}, not {value!r}.") from None
+        is_decimal = kind is float and re.fullmatch(r"-?\d*,?\d+", str(value))
+        fix = f" {_DECIMAL_POINT}" if is_decimal else ""
+        raise ValueError(f"{name} must be {description}, not {value!r}.{fix}") from None
 
 
 def _finite(text: str) -> float:
-    if not math.isfinite(float(text)):
+    # In brackets, `0,001` is the values 0 and 001.
+    if not math.isfinite(float(text)) or re.fullmatch(r"0\d+", text):
         raise ValueError(text)
     return float(text)
 

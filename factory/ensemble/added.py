@@ -66,7 +66,7 @@ def _read(path: Path, study: Study, recorded: np.ndarray) -> dict[str, np.ndarra
                 split.name: _gather(path, arrays, study, split) for split in study.predicted_splits
             }
             keys = list(arrays)
-    except (BadZipFile, EOFError, ValueError, zlib.error) as error:
+    except (BadZipFile, EOFError, MemoryError, ValueError, zlib.error) as error:
         raise InputError(
             f"{path} is not an .npz file of plain arrays ({error}). Save it with numpy.savez."
         ) from None

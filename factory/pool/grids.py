@@ -1,7 +1,6 @@
 """Pool files, and the members that their grids describe."""
 
 import math
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,7 +12,7 @@ from typing import Any
 from factory.adapters import ADAPTERS
 from factory.backbones.spec import BackboneSpec, Size
 from factory.errors import InputError, choices
-from factory.files import parse, read_yaml
+from factory.files import as_path, parse, read_yaml
 from factory.recipe import Recipe
 from factory.training.member import Member
 
@@ -123,21 +122,19 @@ def _require_parts(member: Member, where: str) -> None:
 
 
 def _locate(model: str, folder: Path) -> str:
-    path = folder / os.path.expanduser(model)  # noqa: PTH111  It leaves an unknown user alone.
+    path = folder / as_path(model, folder)
     return str(path.resolve()) if model.startswith((".", "/", "~")) or path.is_dir() else model
 
 
 def find_config(kind: str, name: str, folder: Path) -> Path:
     shipped = {path.stem: path for path in sorted((CONFIGS / kind).glob("*.yaml"))}
-    if (folder / name).is_file():
-        return folder / name
+    if (own := folder / as_path(name, folder)).is_file():
+        return own
     if name.lower() in shipped:
         return shipped[name.lower()]
     hint = " For a language model, write hf: before its id." if kind == "backbones" else ""
     raise InputError(
-        f"{folder / name} is neither a file nor one of the shipped {kind}. "
-        + choices(name, shipped)
-        + hint
+        f"{own} is neither a file nor one of the shipped {kind}. " + choices(name, shipped) + hint
     )
 
 

@@ -1,20 +1,21 @@
 """Recordings, cut into splits and z-scored."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from factory.entries import digest
 from factory.errors import InputError
 from factory.scoring import standardize, varies
 from factory.study.cleaning import cleaned
+from factory.study.copies import refuse_copies
 from factory.study.identity import same_content
 from factory.study.model import TRAIN, VALIDATION, Segment, Split, Stimulus, Study
 from factory.study.recordings import Recording
 from factory.study.spec import StudySpec
 from factory.study.splits import TRAINING_GAP_S, assign_rows
+
+_BLOCK_PARCELS = 64
 
 
 def assemble(
@@ -25,27 +26,21 @@ def assemble(
     """The study, and the responses of each split that has any."""
     times = [(one.whole.stimulus, one.whole.times_s(spec.tr_s)) for one in recordings]
     masks = assign_rows(spec, times, same_content(stimuli))
-    _refuse_reuse(spec, recordings, masks)
+    refuse_copies(spec, recordings, masks)
     recordings = cleaned(spec, recordings, masks)
     parcels = next(one.values.shape[1] for one in recordings if one.values is not None)
 
     splits, responses = {}, {}
     for name, split_masks in masks.items():
         parts = [
-            _rows_in(spec, name, recording, mask)
+            (recording, _rows_in(spec, name, recording, mask))
             for recording, mask in zip(recordings, split_masks, strict=True)
             if mask.any()
         ]
-        segments = tuple(segment for own, _ in parts for segment in own)
-        splits[name] = Split(name, segments)
+        splits[name] = Split(name, tuple(one for part in parts for one in _segments(*part)))
         _refuse_empty(spec, splits[name], recordings)
-        if any(values is not None for _, values in parts):
-            responses[name] = np.concatenate(
-                [
-                    np.full((sum(map(len, own)), parcels), np.nan, np.float32) if z is None else z
-                    for own, z in parts
-                ]
-            )
+        if any(recording.values is not None for recording, _ in parts):
+            responses[name] = _responses(parts, parcels)
 
     used = {segment.stimulus for split in splits.values() for segment in split.segments}
     in_use = {stimulus.name: stimulus for stimulus in stimuli if stimulus.name in used}
@@ -61,22 +56,33 @@ def z_scored(values: np.ndarray) -> np.ndarray:
     return np.where(varies(values), standardize(values).z, np.nan).astype(np.float32)
 
 
-def _rows_in(
-    spec: StudySpec, split: str, recording: Recording, mask: np.ndarray
-) -> tuple[list[Segment], np.ndarray | None]:
-    """A recording's segments in one split, and their responses, z-scored on those rows alone."""
-    values = None
-    if recording.values is not None:
-        if split == TRAIN:
-            mask = mask & ~np.isnan(recording.values).all(axis=1)
-        values = z_scored(recording.values[mask])
-    elif split in (TRAIN, VALIDATION):
+def _rows_in(spec: StudySpec, split: str, recording: Recording, mask: np.ndarray) -> np.ndarray:
+    """The mask of a recording's rows in one split. Training has no use for a missing scan."""
+    if recording.values is None and split in (TRAIN, VALIDATION):
         raise InputError(
             f"{spec.path}: {recording.whole.key} has no bold file, but is in the {split} split. "
             "Only a test split can hold rows that were not recorded."
         )
+    if recording.values is not None and split == TRAIN:
+        return mask & ~np.isnan(recording.values).all(axis=1)
+    return mask
+
+
+def _segments(recording: Recording, mask: np.ndarray) -> list[Segment]:
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist()
-    return [replace(recording.whole, first=first, stop=stop) for first, stop in edges], values
+    return [replace(recording.whole, first=first, stop=stop) for first, stop in edges]
+
+
+def _responses(parts: list[tuple[Recording, np.ndarray]], parcels: int) -> np.ndarray:
+    """Each recording's masked rows, z-scored on those alone. Only a block is ever in float64."""
+    counts = [int(mask.sum()) for _, mask in parts]
+    responses = np.full((sum(counts), parcels), np.nan, np.float32)
+    edges = np.linspace(0, parcels, math.ceil(parcels / _BLOCK_PARCELS) + 1, dtype=int)
+    for (recording, mask), own in zip(parts, np.split(responses, np.cumsum(counts)), strict=False):
+        if recording.values is not None:
+            for block in map(slice, edges[:-1], edges[1:]):
+                own[:, block] = z_scored(recording.values[mask, block].astype(np.float64))
+    return responses
 
 
 def _refuse_empty(spec: StudySpec, split: Split, recordings: list[Recording]) -> None:
@@ -99,23 +105,3 @@ def _refuse_empty(spec: StudySpec, split: Split, recordings: list[Recording]) ->
                 f"rows by parcels. Training leaves out {TRAINING_GAP_S:g} s around other splits."
             )
         raise InputError(f"{spec.path}: the split {split.name} has no rows. {hint}")
-
-
-def _refuse_reuse(
-    spec: StudySpec, recordings: list[Recording], masks: Mapping[str, list[np.ndarray]]
-) -> None:
-    """The same scans must not enter twice, under one file name or two."""
-    users: dict[str, list[tuple[Recording, str, np.ndarray]]] = defaultdict(list)
-    for index, recording in enumerate(recordings):
-        if recording.values is None:
-            continue
-        earlier = users[digest(recording.values.astype(np.float32))]
-        for split, split_masks in masks.items():
-            for other, other_split, other_mask in earlier:
-                if (split_masks[index] & other_mask).any():
-                    raise InputError(
-                        f"{spec.path}: {other.spec.bold} ({other.whole.key}, {other_split}) and "
-                        f"{recording.spec.bold} ({recording.whole.key}, {split}) hold the same "
-                        "scans, so they overlap. Give each recording its own file."
-                    )
-            earlier.append((recording, split, split_masks[index]))

@@ -11,7 +11,7 @@ from factory.errors import InputError, listing
 from factory.files import require_file
 from factory.study.algonauts_files import CHALLENGE, schaefer_parcels
 from factory.study.atlas import NOWHERE, Atlas
-from factory.study.bold import Header
+from factory.study.bold_table import Header
 from factory.study.parcel_table import Parcel, is_background, read_parcels
 from factory.study.spec import StudySpec
 

@@ -14,6 +14,7 @@ from factory.workspace import Workspace
 
 TRAIN = "train"
 VALIDATION = "validation"
+LONGEST_STIMULUS_S = 24 * 3600
 
 
 def on_clock(seconds: Any) -> np.ndarray:

@@ -45,14 +45,16 @@ def read_parcels(path: Path, count: int | None = None) -> list[Parcel]:
             (_LABEL_COLUMNS, numeric),
         ]
     )
+    # Vis and VIS are one region, spelled as it first is.
+    spelled = {cell.casefold(): cell for cell in reversed(regions or ())} | dict.fromkeys(
+        MISSING, ""
+    )
     parcels = []
     for at in range(len(rows)):
         label = int(to_number(labels[at]) or 0) if labels else None
         parcel = Parcel.named(names[at] if names else "", label)
         if regions:
-            parcel = Parcel(
-                parcel.name, "" if regions[at].lower() in MISSING else regions[at], label
-            )
+            parcel = Parcel(parcel.name, spelled[regions[at].casefold()], label)
         parcels.append(parcel)
     if len(parcels) != count:
         parcels = [parcel for parcel in parcels if not is_background(parcel.name)]

@@ -16,6 +16,7 @@ from factory.scoring import varies
 from factory.study.assembly import assemble
 from factory.study.atlas_files import read_atlas
 from factory.study.identity import identify
+from factory.study.lengths import check_lengths
 from factory.study.media import Media
 from factory.study.model import TRAIN, VALIDATION, Study
 from factory.study.recordings import read_recordings
@@ -79,6 +80,12 @@ def prepare(
     with previous.exclusive() if previous else nullcontext():
         used = {one.media_id: media[name] for name, one in study.stimuli.items() if one.media_id}
         _decode(workspace, used, executor)
+        media_s = {
+            name: Media(workspace.media(one.media_id)).duration_s
+            for name, one in study.stimuli.items()
+            if one.media_id
+        }
+        cut_short = check_lengths(spec, recordings, transcripts, media_s)
         workspace.claim()
         atlas.write(workspace.atlas)
         workspace.store_study(study.to_record(), responses, to_table(transcripts))
@@ -93,7 +100,7 @@ def prepare(
         unscored_parcels=int(np.size(scored) - np.sum(scored)),
         stale_members=workspace.stale_members(),
         simulated=study.simulated,
-        notes=[*spec.notes, *_remarks(workspace, spec, study)],
+        notes=[*spec.notes, *cut_short, *_remarks(workspace, spec, study)],
     )
 
 

@@ -7,9 +7,10 @@ import numpy as np
 from tqdm import tqdm
 
 from factory.errors import InputError, listing
-from factory.study.bold import Bold, Header, read_bold
+from factory.study.bold_table import Bold, Header
+from factory.study.layout import read_scans
 from factory.study.model import Segment, on_clock
-from factory.study.spec import RecordingSpec, StudySpec
+from factory.study.spec import MAX_ROWS, RecordingSpec, StudySpec
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ def read_recordings(spec: StudySpec) -> tuple[list[Recording], Header]:
         for subject in subjects
         if stimulus.rows and (subject, stimulus.name) not in recorded
     ]
+    if sum(recording.rows or 0 for recording in specs) > 10 * MAX_ROWS:
+        raise InputError(f"{spec.path} asks for over {10 * MAX_ROWS:,} rows in all. Check `rows`.")
     specs.sort(key=lambda recording: recording.subject)
 
     values, header = _read_values(spec, specs)
@@ -64,14 +67,17 @@ def _read_values(
     if not sources:
         raise InputError(f"{spec.path}: no recording has a bold file. Give at least one.")
     progress = tqdm(sources, "Reading recordings", delay=2, leave=False)
-    tables = {source: read_bold(spec.folder, source) for source in progress}
+    tables = {source: read_scans(spec, source) for source in progress}
 
     first_source, first = next(iter(tables.items()))
+    width = first.values.shape[1]
     for source, table in tables.items():
-        if table.values.shape[1] != first.values.shape[1]:
+        if table.values.shape[1] != width:
+            crossed = len(table.values) == width or len(first.values) == table.values.shape[1]
             raise InputError(
                 f"{spec.path}: {source} has shape {table.values.shape}, but {first_source} has "
-                f"{first.values.shape}. Save each as rows by parcels, with the same parcels."
+                f"{first.values.shape}. {'One may be transposed. ' * crossed}"
+                "Save each as rows by parcels, with the same parcels."
             )
     named = [(source, table) for source, table in tables.items() if table.names]
     values = {source: table.values for source, table in tables.items()}

@@ -2,16 +2,19 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from factory.errors import InputError, choices
-from factory.files import parse, read_yaml
-from factory.study.model import VALIDATION
+from factory.files import as_path, parse, read_yaml
+from factory.study.model import LONGEST_STIMULUS_S, VALIDATION
 
 MAX_ROWS = 1_000_000
+_PATH_KEYS = ("media", "words", "bold", "confounds", "names", "volume")
+
+T = TypeVar("T")
 
 
 def _check_rows(rows: int | None) -> None:
@@ -26,6 +29,7 @@ class StimulusSpec:
     words: str | None = None
     episode: str | None = None
     rows: int | None = None  # to predict for each subject who has no recording of it
+    any_length: bool = False  # Its recordings, words and media need not end together.
 
     def __post_init__(self) -> None:
         _check_rows(self.rows)
@@ -43,6 +47,8 @@ class RecordingSpec:
     def __post_init__(self) -> None:
         if (self.bold is None) == (self.rows is None):
             raise ValueError("give either bold or, for a recording that is only predicted, rows.")
+        if abs(self.start) > LONGEST_STIMULUS_S:
+            raise ValueError(f"start must be in seconds, not {self.start:g}.")
         _check_rows(self.rows)
 
 
@@ -79,6 +85,7 @@ class _Document:
     simulated: bool = False
     atlas: dict[str, Any] | None = None
     drift: float | None = None
+    transposed: bool | None = None
 
     def __post_init__(self) -> None:
         if not 0.01 <= self.tr <= 60:
@@ -101,6 +108,7 @@ class StudySpec:
     challenge: str | None = None  # whose rules a submission follows
     notes: tuple[str, ...] = ()  # what a reader found and missed, for `prepare` to print
     drift_s: float | None = None  # what is slower than this period is regressed out
+    transposed: bool | None = None  # whether BOLD files are parcels by rows, if the user said
 
     @property
     def folder(self) -> Path:
@@ -111,7 +119,7 @@ class StudySpec:
 def read_spec(path: Path) -> StudySpec:
     document = parse(_Document, read_yaml(path), str(path))
     stimuli = tuple(
-        parse(StimulusSpec, item, f"{path}, stimulus {number}")
+        _parse(StimulusSpec, item, f"{path}, stimulus {number}")
         for number, item in enumerate(document.stimuli, 1)
     )
     names = Counter(stimulus.name for stimulus in stimuli)
@@ -122,7 +130,7 @@ def read_spec(path: Path) -> StudySpec:
     recordings = []
     for number, item in enumerate(document.recordings, 1):
         where = f"{path}, recording {number}"
-        recording = parse(RecordingSpec, item, where)
+        recording = _parse(RecordingSpec, item, where)
         if recording.stimulus not in names:
             hint = choices(recording.stimulus, names)
             raise InputError(f"{where}: no stimulus is named {recording.stimulus}. {hint}")
@@ -134,7 +142,7 @@ def read_spec(path: Path) -> StudySpec:
     }
     if VALIDATION not in splits:
         raise InputError(f"{path}: no split is named {VALIDATION}. Add one to score members on.")
-    atlas = parse(AtlasSpec, _hemispheres_in_order(document.atlas or {}), f"{path}, atlas")
+    atlas = _parse(AtlasSpec, _hemispheres_in_order(document.atlas or {}), f"{path}, atlas")
     return StudySpec(
         path,
         document.tr,
@@ -144,7 +152,19 @@ def read_spec(path: Path) -> StudySpec:
         document.simulated,
         atlas,
         drift_s=document.drift,
+        transposed=document.transposed,
     )
+
+
+def _parse(schema: type[T], value: Any, where: str) -> T:
+    """`parse`, with paths as this system spells them."""
+    item: Any = parse(schema, value, where)
+    paths: dict[str, Any] = {
+        key: as_path(path, where) for key in _PATH_KEYS if (path := getattr(item, key, None))
+    }
+    if surface := getattr(item, "surface", None):
+        paths["surface"] = [as_path(path, where) for path in surface]
+    return replace(item, **paths)
 
 
 def _hemispheres_in_order(atlas: dict[str, Any]) -> dict[str, Any]:

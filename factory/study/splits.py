@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import combinations
 
 import numpy as np
 
@@ -52,8 +51,10 @@ def _refuse_overlap(spec: StudySpec, content: Mapping[str, str]) -> None:
         for span in ranges:
             by_content[content[span.stimulus]].append((split, span))
     for spans in by_content.values():
-        for (split, span), (other_split, other) in combinations(spans, 2):
-            if split != other_split and span.start < other.stop and other.start < span.stop:
+        spans.sort(key=lambda placed: placed[1].start)
+        split, span = spans[0]  # of those so far, the one that reaches furthest
+        for other_split, other in spans[1:]:
+            if split != other_split and other.start < span.stop:
                 shared = span.stimulus
                 if span.stimulus != other.stimulus:
                     shared += f" and {other.stimulus}, which have the same words or media"
@@ -61,3 +62,5 @@ def _refuse_overlap(spec: StudySpec, content: Mapping[str, str]) -> None:
                     f"{spec.path}: the splits {split} and {other_split} overlap in {shared}. "
                     "Give each stretch of a stimulus to one split."
                 )
+            if other.stop > span.stop:
+                split, span = other_split, other

@@ -3,15 +3,22 @@
 import csv
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from factory.errors import InputError
 from factory.files import read_text
 
 SEPARATORS = ("\t", ";", "|", ",", " ")
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-"})
+_NO_THOUSANDS = re.compile(r"(?<!\d)0,|\d{4},|,(?!\d{3}(?!\d))")
+_HUNDREDS = re.compile(r"(?<![\d,])\d{3}(?![\d,])")
+
+Line = tuple[int, str]  # its number, and its text
 
 
 @dataclass(frozen=True)
@@ -20,13 +27,18 @@ class Row:
     cells: list[str]
 
 
-def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
-    lines = re.split(r"\r\n|\r|\n", read_text(path))
+def plain(text: str) -> str:
+    """One spelling for text that looks the same: macOS, web pages and old exports have others."""
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").replace("\0", "")
+
+
+def read_lines(path: Path) -> list[Line]:
+    """The lines that are not blank."""
+    lines = plain(read_text(path)).replace("\r\n", "\n").replace("\r", "\n").split("\n")
     return [(number, line) for number, line in enumerate(lines, 1) if line.strip(" ")]
 
 
-def split_rows(lines: Iterable[tuple[int, str]], separator: str) -> Iterator[Row]:
+def split_rows(lines: Iterable[Line], separator: str) -> Iterator[Row]:
     for number, line in lines:
         yield Row(number, [cell.strip() for cell in _split(line, separator)])
 
@@ -64,26 +76,27 @@ def to_number(cell: str) -> float | None:
         return None
 
 
-def to_numbers(path: Path, rows: Iterable[Row]) -> list[list[float]]:
-    """Every cell's value. A comma is a decimal mark, unless points are in use as well."""
-    table, comma, point = [], None, False
+def to_numbers(path: Path, rows: Iterable[Row]) -> np.ndarray:
+    """(rows, cells). A comma is a decimal mark, unless it may separate thousands."""
+    table, comma = [], None
+    point = decimal = hundreds = False
     for row in rows:
-        values = []
-        for cell in row.cells:
-            value = to_number(cell)
+        values = [to_number(cell) for cell in row.cells]
+        for cell, value in zip(row.cells, values, strict=True):
             if value is None or math.isinf(value):
                 raise InputError(
                     f"{path}, line {row.line}: {cell[:40]!r} is not a plain, finite number. "
                     "Correct it, or write n/a for a missing value."
                 )
-            values.append(value)
-        text = "".join(row.cells)
-        point = point or "." in text
+        text = " ".join(row.cells)
         comma = comma or (row.line if "," in text else None)
-        table.append(values)
-    if comma and point:
+        point = point or "." in text
+        decimal = decimal or point or bool(_NO_THOUSANDS.search(text))
+        hundreds = hundreds or decimal or bool(_HUNDREDS.search(text))
+        table.append(np.array(values))
+    if comma and (point or (hundreds and not decimal)):
         raise InputError(
-            f"{path}, line {comma}: a number holds a comma, while others hold a point. "
+            f"{path}, line {comma}: a number holds a comma, which may separate thousands. "
             "Use one decimal mark, and no thousands separator."
         )
-    return table
+    return np.array(table)

@@ -1,10 +1,12 @@
-"""Word files: tables, Algonauts transcripts, Praat TextGrids and Whisper JSON."""
+"""Word files: tables, Algonauts transcripts, Praat TextGrids, Whisper JSON and subtitles."""
 
 import ast
 import json
 import math
 import re
 from collections.abc import Iterable
+from functools import reduce
+from html import unescape
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,15 +15,15 @@ import numpy as np
 from factory.errors import InputError, listing
 from factory.files import read_text, require_file
 from factory.study.model import on_clock
-from factory.study.tables import SEPARATORS, Row, body, read_lines, split_rows, to_numbers
+from factory.study.tables import SEPARATORS, Row, body, plain, read_lines, split_rows, to_numbers
 from factory.study.transcript import SILENCE, Transcript
+from factory.study.word_times import refuse_sparse_onsets, refuse_wrong_times
 
 # What aligners write for pauses and noises, and BIDS for an event that has no word.
 _NOT_A_WORD = re.compile(
     r"sp|sil|<(sil|eps|p:)>|\{(sp|sl|br|cg|lg|ls|ns)\}|sentence_(start|end)|#|\[\*\]|n/a",
     re.IGNORECASE,
 )
-LONGEST_TYPICAL_WORD_S = 10
 _TITLE_LINES = 50
 _COLUMNS = {  # Earlier names win.
     "word": ("word", "words", "text", "token"),
@@ -29,7 +31,12 @@ _COLUMNS = {  # Earlier names win.
     "duration": ("duration", "dur", "wordduration"),
     "end": ("end", "offset", "stop", "wordoffset", "offsettime", "endtime"),
 }
+_PER_SECOND = {  # by the unit at the end of a column's name
+    **dict.fromkeys(("", "s", "sec", "secs", "seconds"), 1),
+    **dict.fromkeys(("ms", "msec", "msecs", "milliseconds"), 1000),
+}
 _ALGONAUTS_COLUMNS = ("wordspertr", "onsetspertr", "durationspertr")
+_CUE_TIMES = re.compile(r"([\d:.,]{5,20}) *--> *([\d:.,]{5,20}).*\n")
 
 
 class Word(NamedTuple):
@@ -38,11 +45,19 @@ class Word(NamedTuple):
     end_s: float
 
 
+class _Column(NamedTuple):
+    at: int
+    unit: str
+
+
 def read_words(path: Path) -> Transcript:
-    reader = {".textgrid": _from_textgrid, ".json": _from_json}.get(
-        path.suffix.lower(), _from_table
-    )
-    words = [word._replace(text=" ".join(word.text.split())) for word in reader(path)]
+    reader = {
+        ".textgrid": _from_textgrid,
+        ".json": _from_json,
+        ".srt": _from_subtitles,
+        ".vtt": _from_subtitles,
+    }.get(path.suffix.lower(), _from_table)
+    words = [word._replace(text=" ".join(plain(word.text).split())) for word in reader(path)]
     if words and not any(word.text for word in words):
         raise InputError(f"{path}: every word is empty. Fill them in or, for silence, list none.")
     words = [word for word in words if word.text and not _NOT_A_WORD.fullmatch(word.text)]
@@ -52,7 +67,9 @@ def read_words(path: Path) -> Transcript:
             f"{path} times phrases, such as {phrases[0][:40]!r}, and not words. "
             "Align each word, or transcribe with word timestamps turned on."
         )
-    return _in_time(path, words)
+    # A table with a row for each phone repeats its word.
+    once = {word if word.end_s > word.onset_s else at: word for at, word in enumerate(words)}
+    return _in_time(path, list(once.values()))
 
 
 def _in_time(path: Path, words: list[Word]) -> Transcript:
@@ -60,20 +77,9 @@ def _in_time(path: Path, words: list[Word]) -> Transcript:
     if not words:
         return SILENCE
     onset_s, end_s = np.array([word[1:] for word in words], dtype=float).T
-    wrong = (end_s < onset_s) | np.isinf(onset_s) | np.isinf(end_s)
-    if wrong.any():
-        text, onset, end = words[wrong.argmax()]
-        raise InputError(f"{path}: {text!r} starts at {onset:g} s and ends at {end:g} s. Fix it.")
+    refuse_wrong_times(path, [word.text for word in words], onset_s, end_s)
     onset_s, end_s = np.fmin(onset_s, end_s), np.fmax(onset_s, end_s)
     timed = np.flatnonzero(~np.isnan(onset_s))
-    if not len(timed):
-        raise InputError(f"{path}: no word has a time. Give onsets and durations in seconds.")
-    typical_s = np.median((end_s - onset_s)[timed])
-    if typical_s > LONGEST_TYPICAL_WORD_S:
-        raise InputError(
-            f"{path}: a typical word lasts {typical_s:g} s. If the times are in milliseconds, "
-            "convert them to seconds. If the durations are end times, name that column end."
-        )
 
     # An untimed word goes where the gap from the last end to the next onset puts it.
     untimed = np.flatnonzero(np.isnan(onset_s))
@@ -96,38 +102,56 @@ def _from_table(path: Path) -> Iterable[Word]:
     for index, line in enumerate(lines[:_TITLE_LINES]):
         for separator in SEPARATORS:
             (header,) = split_rows([line], separator)
-            names = [_column_name(cell) for cell in header.cells]
-            column = {
-                role: next((names.index(name) for name in known if name in names), None)
-                for role, known in _COLUMNS.items()
-            }
-            word, onset = column["word"], column["onset"]
-            last = column["end"] if column["duration"] is None else column["duration"]
+            names = [re.sub(r"[\W_]", "", cell.lower()) for cell in header.cells]
+            word, onset, duration, end = (_column(names, known) for known in _COLUMNS.values())
             rows = body(path, header, split_rows(lines[index + 1 :], separator))
             if set(_ALGONAUTS_COLUMNS) <= set(names):
                 return _from_algonauts(path, rows, [names.index(n) for n in _ALGONAUTS_COLUMNS])
-            if word is not None and onset is not None and last is not None:
-                return _from_columns(path, list(rows), word, onset, last, last == column["end"])
+            if word and onset and (last := duration or end):
+                return _from_columns(path, list(rows), word, onset, last, last is end)
     raise InputError(
         f"{path}: no line names the columns onset, duration (or end) and word. "
         "Add that header, with times in seconds."
     )
 
 
-def _column_name(cell: str) -> str:
-    """Lower case, without separators or a unit of seconds: `Onset (s)` is `onset`."""
-    return "".join(p for p in re.findall(r"\w+", cell.lower().replace("_", " ")) if p not in _UNITS)
-
-
-_UNITS = ("s", "sec", "secs", "seconds")
+def _column(names: list[str], known: Iterable[str]) -> _Column | None:
+    spellings = ((name + unit, unit) for name in known for unit in _PER_SECOND)
+    return next((_Column(names.index(one), unit) for one, unit in spellings if one in names), None)
 
 
 def _from_columns(
-    path: Path, rows: list[Row], word: int, onset: int, last: int, last_is_end: bool
+    path: Path, rows: list[Row], word: _Column, onset: _Column, last: _Column, last_is_end: bool
 ) -> Iterable[Word]:
-    times = to_numbers(path, (Row(row.line, [row.cells[onset], row.cells[last]]) for row in rows))
-    for row, (onset_s, last_s) in zip(rows, times, strict=True):
-        yield Word(row.cells[word], onset_s, last_s if last_is_end else onset_s + last_s)
+    times = (Row(row.line, [row.cells[onset.at], row.cells[last.at]]) for row in rows)
+    if _PER_SECOND[onset.unit] != _PER_SECOND[last.unit] and not (onset.unit and last.unit):
+        raise InputError(f"{path}: only one column of times names a unit. Add _s or _ms to both.")
+    per_second = _PER_SECOND[onset.unit], _PER_SECOND[last.unit]
+    onset_s, last_s = (to_numbers(path, times).reshape(-1, 2) / per_second).T
+    if not onset.unit:
+        refuse_sparse_onsets(path, onset_s)
+    end_s = last_s if last_is_end else onset_s + last_s
+    return map(Word, (row.cells[word.at] for row in rows), onset_s, end_s)
+
+
+def _from_subtitles(path: Path) -> Iterable[Word]:
+    _, *cues = _CUE_TIMES.split(re.sub(r"\r\n?", "\n", read_text(path)))
+    try:
+        if not cues:
+            raise ValueError("no cue")
+        for start, end, rest in zip(cues[::3], cues[1::3], cues[2::3], strict=True):
+            text = re.split(r"\n\s*\n", f"\n{rest}")[0]
+            yield Word(unescape(re.sub("<[^<>]*>", "", text)), _clock_s(start), _clock_s(end))
+    except ValueError:
+        raise InputError(
+            f"{path} lacks times such as 00:01:02,500 --> 00:01:02,900. Save it as SRT or WebVTT."
+        ) from None
+
+
+def _clock_s(time: str) -> float:
+    return reduce(
+        lambda above, part: 60 * above + float(part), time.replace(",", ".").split(":"), 0.0
+    )
 
 
 def _from_algonauts(path: Path, rows: Iterable[Row], columns: list[int]) -> Iterable[Word]:

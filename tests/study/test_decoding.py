@@ -269,6 +269,14 @@ def test_a_clip_may_be_shorter_than_a_second(tmp_path):
     assert not len(media.frames(1, 5)) and not len(media.audio(1, 5))
 
 
+def test_theora_repeats_a_frame_with_an_empty_packet(tmp_path):
+    if not shutil.which("ffmpeg"):
+        pytest.skip("the ffmpeg program is not installed")
+    source = write(tmp_path / "a.mp4", Picture(steady(3), flash(2)))
+    subprocess.run(["ffmpeg", "-v", "error", "-i", source, tmp_path / "a.ogv"], check=True)
+    assert flashes_s(decoded(tmp_path / "a.ogv")) == [2]
+
+
 def test_a_film_may_be_silent(tmp_path):
     media = decoded(write(tmp_path / "silent.mp4", Picture(steady(1.2))))
     assert (media.streams, media.duration_s) == (("video",), pytest.approx(1.2))
@@ -316,6 +324,7 @@ def test_a_window_is_a_slice_of_the_whole(tmp_path):
         ("cut.webm", Picture(steady(8), noise, "libvpx"), {}),
         ("cut.avi", Picture(steady(8), noise, "mpeg4"), {}),
         ("cut.mpg", Picture(steady(8), noise, "mpeg2video"), {}),
+        ("cut.mp3", Sound([(0, 8)], (), "libmp3lame"), {}),
         ("cut.wav", Sound([(0, 8)], (), "pcm_s16le"), {}),
         ("cut.flac", Sound([(0, 8)], tuple(range(8)), "flac"), {}),
     ],

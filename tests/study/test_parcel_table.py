@@ -5,6 +5,7 @@ from factory.study.parcel_table import read_parcels
 
 TABLES = {
     "networks": "index\tname\tnetwork\n1\tLH_1\tVis\n2\tLH_2\tVis\n3\tLH_3\tDefault mode\n",
+    "letter case": "Region\nVis\nVIS\nDefault\N{NO-BREAK SPACE}mode\n",
     "one column": "Region\nVis\nVis\nDefault mode\n",
     "names": "ROI Label,ROI Name,R\n1,Vis_1,-36\n2,Vis_12,-34\n3,Default mode_1,0\n",
     "background": "Parcel names\nindex,name\n0,Background\n1,Vis_1\n2,Vis_2\n3,Default mode\n",

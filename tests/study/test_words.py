@@ -19,6 +19,12 @@ Object class = "TextGrid"
 "IntervalTier"\n"words"\n0\n4\n5
 0\n0.5\n""\n0.5\n1\n"NA"\n1.25\n1.5\n"\"\"naïve"\n1.5\n3\n"sp"\n3\n3.75\n"dog,"
 """
+SUBTITLES = (
+    "1\r\n00:00:00,500 --> 00:00:01,000\r\nNA\r\n\r\n2\r\n00:00:01,000 --> 00:00:01,250\r\n\r\n"
+    "3\r\n00:00:01,250 --> 00:00:01,500 line:0\r\n<i>&quot;naïve</i>\r\n\r\n"
+    "4\r\n00:00:03,000 --> 00:00:03,750\r\ndog,"
+)
+RUN = "".join(f"{at},{at + 0.9},w{at}\n" for at in range(30))
 SAME = {
     "clean.tsv": TSV.encode(),
     "windows.tsv": TSV.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -36,6 +42,16 @@ SAME = {
     "breath.TextGrid": TEXTGRID.replace('"sp"', '"{BR}"').encode(),
     "events.tsv": (TSV + "4\t1\tn/a\n5\t1\t<sil>\n").encode(),
     "whisper.json": json.dumps({"segments": [{"words": ITEMS[:1]}, {"words": ITEMS[1:]}]}).encode(),
+    "milliseconds.csv": (
+        'Onset (ms),duration_ms,word\n500,500,NA\n1250,250,"""naïve"\n3000,750,"dog,"'
+    ).encode(),
+    "mixed-units.tsv": (
+        'onsetMs\tend_s\tword\n500\t1\tNA\n1250\t1.5\t"naïve\n3000\t3.75\tdog,'
+    ).encode(),
+    "macos.tsv": TSV.replace("ï", "i\N{COMBINING DIAERESIS}").replace("NA", "NA\0").encode(),
+    "a-row-for-each-phone.tsv": (TSV + "3\t0.75\tdog,\n").encode(),
+    "words.srt": SUBTITLES.encode(),
+    "words.vtt": ("WEBVTT\n\n" + SUBTITLES.replace("00:00:", "00:").replace(",0", ".0")).encode(),
     "list.json": json.dumps(ITEMS).encode(),
     "pipeline.json": json.dumps(
         {"chunks": [{"text": i["word"], "timestamp": [i["start"], i["end"]]} for i in ITEMS]}
@@ -65,6 +81,17 @@ def test_a_word_inside_a_longer_one_is_known_when_that_one_ends(tmp_path):
     assert read(tmp_path, "word,onset,end\nlong,1,3\nshort,2,2.5").end_s.tolist() == [3, 3]
 
 
+def test_speakers_who_are_listed_one_after_another_take_turns(tmp_path):
+    rows = [f"{at},{at + 1.2},w{at}" for at in sorted(range(60), key=lambda at: at // 6 % 2)]
+    words = read(tmp_path, "\n".join(["onset,end,word", *rows]))
+    assert words.words == tuple(f"w{at}" for at in range(60))
+
+
+def test_rare_words_are_believed_once_their_unit_is_named(tmp_path):
+    words = read(tmp_path, "onset_s,duration,word\n0,1,a\n400,1,b\n900,1,c")
+    assert words.end_s.tolist() == [1, 401, 901]
+
+
 def test_a_lone_symbol_does_not_change_the_encoding(tmp_path):
     assert read(tmp_path, "onset,duration,word\n1,1,ten\n2,1,€\n").words == ("ten", "€")
 
@@ -79,6 +106,14 @@ def test_a_header_alone_is_silence(tmp_path):
         ("a.csv", "1,2,dog", "no line names the columns"),
         ("a.csv", "", "no line names the columns"),
         ("a.csv", "onset,end,word\n1000,1400,dog", "milliseconds"),
+        ("a.csv", "onset,duration,word\n0,0.3,a\n400,0.3,b\n900,0.3,c", "450 s apart.*_ms"),
+        ("a.csv", "onset_ms,duration,word\n400,3,a", "only one column of times names a unit"),
+        ("a.tsv", "onset_ms\tend_ms\tword\n900\t950\ta\n1,200\t1,400\tb", "line 3.*thousands"),
+        ("a.csv", "onset,end,word\n1,2,a\n1e12,1e12,b", r"'b' starts at 1e\+12 s"),
+        ("a.csv", "onset,duration,word\n1,30,a\n2,.3,b\n3,.3,c", "'a' .* long after the next"),
+        ("a.csv", "onset,end,word\n" + RUN + RUN.replace("w", "v"), "'v0' .* start again"),
+        ("a.srt", SUBTITLES.replace("NA", "a b").replace("dog", "c\r\nd"), "times phrases"),
+        ("a.vtt", "WEBVTT\n", "lacks times"),
         ("a.csv", "onset,end,word\n2,1,dog", "'dog' starts at 2 s and ends at 1 s"),
         ("a.csv", "onset,end,word\n1,2,dog\n0:03,4,cat", "line 3: '0:03'"),
         ("a.csv", "onset,end,word\n1,2,well, no", "line 2 has more cells"),

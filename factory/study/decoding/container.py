@@ -17,7 +17,7 @@ from factory.study.media import FRAME_HZ
 _MAX_STEP_BACK_S = 1
 _MAX_GAP_S = 3600
 # These state a duration. Others have it estimated, from the bit rate or from what is there.
-_STATE_DURATION = {"mov", "matroska", "flac"}
+_STATE_DURATION = {"mov", "matroska", "flac", "flv"}
 _MAX_SHORTFALL_S = 1
 
 
@@ -71,8 +71,14 @@ def require_whole(source: Path) -> None:
         times_s = [end * (container.streams[index].time_base or 0) for index, end in ends.items()]
         end_s = float(max(times_s, default=0))
         stated_s = (container.duration or 0) / av.time_base
-        if family(container) in _STATE_DURATION and end_s < stated_s - _MAX_SHORTFALL_S:
+        if _states_duration(container) and end_s < stated_s - _MAX_SHORTFALL_S:
             raise Damaged(f"it ends after {end_s:.1f} s of {stated_s:.1f} s")
+
+
+def _states_duration(container: InputContainer) -> bool:
+    if family(container) == "mp3":  # The header that counts its frames also names the encoder.
+        return "encoder" in container.streams.audio[0].metadata
+    return family(container) in _STATE_DURATION
 
 
 def _stated_bytes(source: Path) -> int:
@@ -107,7 +113,8 @@ def demux(stream: Any) -> Iterator[av.Packet]:
     for other in stream.container.streams:
         if other.index != stream.index:
             other.discard = Discard.all
-    return stream.container.demux(stream)
+    # Theora repeats a frame with a timed, empty packet, which would drain the decoder early.
+    return (one for one in stream.container.demux(stream) if one.size or one.pts is None)
 
 
 def timed(stream: Any, packets: Iterable[av.Packet]) -> Iterator[tuple[Any, float, float]]:

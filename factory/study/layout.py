@@ -1,0 +1,81 @@
+"""A BOLD file as scans by parcels, whichever way round it was saved."""
+
+import numpy as np
+
+from factory.errors import InputError
+from factory.scoring import standardize, varies
+from factory.study.bold import read_bold
+from factory.study.bold_table import Bold, counts_rows, miscounted, miscounts_at
+from factory.study.spec import StudySpec
+
+# With fewer rows or columns, chance could give the signs of a transposed file.
+_LEAST_ROWS, _LEAST_COLUMNS = 4, 20
+_SAMPLE_ROWS = 100
+
+
+def read_scans(spec: StudySpec, source: str) -> Bold:
+    bold = read_bold(spec.folder, source)
+    if spec.transposed:
+        bold = Bold(np.ascontiguousarray(bold.values.T), bold.row_names)
+    elif spec.transposed is None and (sign := _sign_of_transposing(bold)):
+        raise seems_transposed(spec, source, sign)
+    bold = bold.without(_counters(f"{spec.folder / source}", bold.values))
+    for step in bold.steps:
+        if not np.isclose(step, [1, spec.tr_s, 1000 * spec.tr_s], rtol=0.002).any():
+            raise InputError(
+                f"{spec.path}: tr is {spec.tr_s:g}, but a column of {source} counts time in steps "
+                f"of {step:g}. Correct tr, or delete that column."
+            )
+    return bold
+
+
+def seems_transposed(spec: StudySpec, source: str, sign: str) -> InputError:
+    return InputError(
+        f"{spec.path}: {source} seems to be transposed, as {sign}. If BOLD files have a row for "
+        "each parcel, add `transposed: true`. If they have one for each scan, add "
+        "`transposed: false`."
+    )
+
+
+def _counters(where: str, values: np.ndarray) -> np.ndarray:
+    """Which columns are an index or a time. If all of them rise, they are what was measured."""
+    counters = np.zeros(values.shape[1], bool)
+    rises = np.diff(values[:_SAMPLE_ROWS], axis=0) > 0
+    for column in np.flatnonzero(rises.sum(axis=0) > 0.8 * len(rises)):
+        counters[column] = counts_rows(values[:, column])
+        if not counters[column] and (row := miscounts_at(values[:, column])):
+            raise miscounted(f"{where}, row {row}")
+    return counters & ~counters.all()
+
+
+def _sign_of_transposing(bold: Bold) -> str | None:
+    """What is true of this file's rows, and would be true of the columns of BOLD."""
+    if bold.row_names:
+        return f"its lines start with names such as {bold.row_names[-1][:40]!r}"
+    values = bold.values[:_SAMPLE_ROWS]
+    values = values[varies(values.T)].astype(np.float64)
+    values = values[:, ~np.isnan(values).any(axis=0)]
+    if len(values) < _LEAST_ROWS or values.shape[1] < _LEAST_COLUMNS:
+        return None
+    row_means, column_means = values.mean(axis=1), values.mean(axis=0)
+    rest = values - row_means[:, None] - column_means + values.mean()
+    if not (sd := rest.std()):
+        return None
+    if (values > 0).all() and np.median(np.abs(np.diff(row_means))) > 3 * sd:
+        return "each row stays near a level of its own"
+    # Global signal regression leaves rows with a mean of zero too, but then columns have one.
+    if np.abs(row_means).max() < 1e-3 * sd < 0.1 * np.abs(_sampled_means(bold.values)).max():
+        return "its rows have a mean of zero, and its columns do not"
+    if _smoothness(rest.T) > max(0.25, 4 * _smoothness(rest)):
+        return "it is smooth along its rows, and not down its columns"
+    return None
+
+
+def _sampled_means(values: np.ndarray) -> np.ndarray:
+    """Of the first columns, over all rows."""
+    return standardize(values[:, :_LEAST_COLUMNS]).mean
+
+
+def _smoothness(values: np.ndarray) -> float:
+    """The correlation between neighbouring rows."""
+    return float((values[1:] * values[:-1]).sum() / (values * values).sum())
