@@ -59,10 +59,10 @@ def main():
             do_shared_work(data, [*members, frozen], lambda share: None)
             workspace.members.clear()
             workspace.runs.clear()
-            start = time.perf_counter()
+            start = time.process_time()
             for job in plan_jobs(workspace, pool, workers=1):
                 train_pack(data, job.members)
-            seconds, summary = time.perf_counter() - start, ensemble_here(workspace)
+            seconds, summary = time.process_time() - start, ensemble_here(workspace)
             print(
                 f"{label:6}{summary.members} members {seconds:6.1f} s  ensemble r "
                 f"{summary.out_of_fold_r:.4f}  best member {summary.best_member_out_of_fold_r:.4f}",
