@@ -97,6 +97,17 @@ class Ensemble:
                 total[block, rows] = by_fold[:, fold[rows], np.arange(rows.stop - rows.start)]
         return total.T
 
+    def coefficients(
+        self, workspace: Workspace, study: Study, index: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A member's term for a new stimulus is gain × its prediction + offset.
+
+        Each is (subjects, parcels).
+        """
+        mean, sd = _fitted_scale(workspace.members[self.members[index].id], study)
+        gain = self.weights[..., index] * reciprocal(sd)
+        return gain, -gain * mean
+
 
 def _require_predictions(
     workspace: Workspace,
@@ -126,3 +137,17 @@ def _rescaling(entry: Entry, study: Study, split: Split) -> np.ndarray:
     unvalidated = [not rows.stop for rows in study.subject_rows(study.splits[VALIDATION])]
     rescaling[0, unvalidated] = 1
     return rescaling
+
+
+def _fitted_scale(entry: Entry, study: Study) -> np.ndarray:
+    """The mean and sd that the weights assume, each (subjects, parcels).
+
+    A subject with no validation rows takes those of their first test split, as `predict` does
+    there, and one with training rows alone takes the others' mean.
+    """
+    scale = np.full((2, len(study.subjects), study.parcels), np.nan)
+    for split in sorted(study.predicted_splits, key=lambda one: one.name != VALIDATION):
+        has_rows = np.array([rows.stop > 0 for rows in study.subject_rows(split)])
+        own = read_scale(entry, split.name, slice(0, study.parcels))
+        scale = np.where(np.isnan(scale) & has_rows[:, None], own, scale)
+    return np.where(np.isnan(scale), np.nanmean(scale, axis=1, keepdims=True), scale)

@@ -1,46 +1,77 @@
 """A finished member, loaded to run on windows of any study or stimulus."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from factory.backbones.base import Inputs
+from factory.adapters.base import Adapter
+from factory.backbones.base import Backbone, Inputs, Streams
 from factory.backbones.loading import load_backbone, tap_of
+from factory.backbones.sharding import placed_like
 from factory.readouts.base import Projection, SubjectMaps
 from factory.study.excerpts import STREAMS, Excerpt, Source
 from factory.study.windows import Window
 from factory.training.features import window_features
 from factory.training.member import Member
-from factory.training.model import load_adapter, new_adapter, new_readout
+from factory.training.model import new_adapter, new_readout
 from factory.training.states import read_adapted
 from factory.training.storage import load_tensors, under
 from factory.workspace import Workspace
 
+# From "adapter", "readout" or "maps" to that part's tensors.
+Weights = Callable[[str], Mapping[str, Tensor]]
 
-class Trained:
-    """`encode` a window, take its `features`, and `predict` from those."""
 
-    def __init__(self, workspace: Workspace, member: Member, device: torch.device) -> None:
-        self.member = member
-        entry, run = workspace.members[member.id], workspace.runs[member.run_id]
-        tap = tap_of(member.backbone, member.recipe)
-        self.backbone = load_backbone(member.backbone, tap, device)
-        self._adapter = new_adapter(member.recipe, self.backbone.blocks[:tap], torch.Generator())
-        load_adapter(self._adapter, run)
-        self._adapter.to(device)
+def stored_weights(workspace: Workspace, member: Member, part: str) -> dict[str, Tensor]:
+    in_run = part == "adapter" or (part == "readout" and not member.head)
+    entry = workspace.runs[member.run_id] if in_run else workspace.members[member.id]
+    return load_tensors(entry, f"{part}/")
 
+
+def trained_adapter(member: Member, backbone: Backbone, weights: Weights) -> Adapter:
+    blocks = backbone.blocks[: tap_of(member.backbone, member.recipe)]
+    adapter, stored = new_adapter(member.recipe, blocks, torch.Generator()), weights("adapter")
+    for name, weight in adapter.weights().items():
+        weight.copy_(placed_like(stored[name], weight))
+    return adapter.to(backbone.device)
+
+
+class Reader:
+    """All of a member that comes after the backbone: its readout and its subjects' maps."""
+
+    def __init__(self, member: Member, weights: Weights, device: torch.device) -> None:
         self._reading = (member.head or member).recipe
-        self._tap = tap_of(member.backbone, self._reading)
-        readout = load_tensors(entry if member.head else run, "readout/")
+        self.tap = tap_of(member.backbone, self._reading)
+        readout = weights("readout")
         stored = {stream: under(f"projections.{stream}.", readout) for stream in STREAMS}
         projections = {stream: Projection(**own) for stream, own in stored.items() if own}
         self.readout = new_readout(self._reading, projections, torch.Generator()).to(device)
         self.readout.load_state_dict(readout)
-        self.maps = SubjectMaps(**load_tensors(entry, "maps/", device)).requires_grad_(False)
+        self.maps = SubjectMaps(**weights("maps")).to(device).requires_grad_(False)
+
+    def read(self, streams: Streams, window: Window) -> Tensor:
+        """The features, (the window's times, features), of the states at its tap."""
+        return window_features(self.readout, self._reading, streams, window)
+
+    def predict(self, features: Tensor) -> Tensor:
+        """(its subjects, times, parcels)"""
+        return self.maps(features.expand(len(self.maps.bias), -1, -1))
+
+
+class Trained(Reader):
+    """`encode` a window, take its `features`, and `predict` from those."""
+
+    def __init__(self, workspace: Workspace, member: Member, device: torch.device) -> None:
+        weights = partial(stored_weights, workspace, member)
+        super().__init__(member, weights, device)
+        self.member = member
+        tap = tap_of(member.backbone, member.recipe)
+        self.backbone = load_backbone(member.backbone, tap, device)
+        self._adapter = trained_adapter(member, self.backbone, weights)
 
     @classmethod
     def several(
@@ -66,12 +97,8 @@ class Trained:
     @torch.no_grad()
     def features(self, inputs: Inputs, window: Window) -> Tensor:
         """(the window's times, features)"""
-        (streams,) = read_adapted(self.backbone, [self._tap], [self._adapter], [inputs])[self._tap]
-        return window_features(self.readout, self._reading, streams, window)
-
-    def predict(self, features: Tensor) -> Tensor:
-        """(its subjects, times, parcels)"""
-        return self.maps(features.expand(len(self.maps.bias), -1, -1))
+        (streams,) = read_adapted(self.backbone, [self.tap], [self._adapter], [inputs])[self.tap]
+        return self.read(streams, window)
 
     def predict_group(self, features: Tensor) -> Tensor:
         """(times, parcels), through the mean of its subjects' maps."""
