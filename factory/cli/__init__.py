@@ -9,7 +9,18 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
-from factory.cli import analyze, demo, ensemble, export, launch, prepare, score, screen, status
+from factory.cli import (
+    analyze,
+    demo,
+    ensemble,
+    export,
+    launch,
+    predict,
+    prepare,
+    score,
+    screen,
+    status,
+)
 from factory.cli.command import add_common_options
 from factory.errors import InputError
 from factory.signals import handling, interrupt
@@ -24,7 +35,18 @@ def build_parser() -> ArgumentParser:
         workspace=Path(os.environ.get("FACTORY_WORKSPACE") or "workspace"), json=False
     )
     group = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (demo, prepare, screen, launch, status, ensemble, score, analyze, export):
+    for module in (
+        demo,
+        prepare,
+        screen,
+        launch,
+        status,
+        ensemble,
+        score,
+        analyze,
+        predict,
+        export,
+    ):
         module.add_to(group)
     return parser
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +14,7 @@ from factory.cli.command import Group, Result, add_command, open_workspace
 if TYPE_CHECKING:
     from factory.ensemble.export import Exported
     from factory.ensemble.submission import Submitted
+    from factory.predict.export import ExportedMember
 
 
 def add_to(group: Group) -> None:
@@ -26,6 +28,9 @@ def add_to(group: Group) -> None:
         kind.add_argument("--split", required=True, help="such as validation, id or ood")
         kind.add_argument("--out", type=Path, required=True, metavar=out)
         kind.add_argument("--member", metavar="NAME", help="in place of the last ensemble")
+    kind = add_command(kinds, "member", export_member, "an adapter, its readout and a model card")
+    kind.add_argument("name", metavar="NAME", help="as `factory status` lists it")
+    kind.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
 
 
 def export_predictions(arguments: Namespace) -> Result:
@@ -46,6 +51,13 @@ def export_submission(arguments: Namespace) -> Result:
     return Result(asdict(submitted), _describe_submission(submitted))
 
 
+def export_member(arguments: Namespace) -> Result:
+    from factory.predict.export import export_member
+
+    exported = export_member(open_workspace(arguments), arguments.name, arguments.out)
+    return Result(asdict(exported), _describe_member(exported))
+
+
 def _describe_predictions(result: Exported) -> str:
     return text.lines(
         result.simulated and text.SIMULATED,
@@ -61,4 +73,13 @@ def _describe_submission(result: Submitted) -> str:
         f"Wrote {counts} to {result.out}.",
         f"Validation r: {text.score(result.validation_r)} plain, "
         f"{text.score(result.validation_challenge_r)} by the challenge's rule.",
+    )
+
+
+def _describe_member(result: ExportedMember) -> str:
+    return text.lines(
+        result.simulated and text.SIMULATED,
+        f"Wrote {text.plain(result.member)} to {result.out}. Its README.md is the model card.",
+        result.without_peft or f"PEFT loads its adapter on transformers.{result.stock_class}.",
+        f"Run it with: factory predict FILM --member {shlex.quote(result.out)} --out F.npz",
     )

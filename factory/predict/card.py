@@ -1,0 +1,82 @@
+"""An exported member's model card."""
+
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+import yaml
+from jinja2 import Environment, StrictUndefined
+from safetensors import SafetensorError
+
+from factory.adapters.portable import Stock
+from factory.predict.folder import Manifest
+from factory.predictions import read_predictions
+from factory.recipe import Stage
+from factory.scoring import mean_score, pearson
+from factory.study.model import TRAIN, VALIDATION, Split, Study, responses
+from factory.training.member import Member
+from factory.workspace import Workspace
+
+_TEMPLATE = Path(__file__).with_name("card.md.jinja")
+# What could be taken for Markdown or HTML. An underscore inside a word cannot.
+_MARKUP = re.compile(r"[^\w ,./=+-]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def model_card(
+    workspace: Workspace,
+    member: Member,
+    manifest: Manifest,
+    stock: Stock,
+    tap: int,
+    without_peft: str,
+) -> str:
+    study, spec = Study.load(workspace), member.backbone
+    header: dict[str, object] = {
+        "tags": ["fmri", "encoding-model"] + ["simulated"] * study.simulated
+    }
+    if not Path(spec.model).is_absolute():
+        header["base_model"] = spec.model
+    if not without_peft:
+        header["library_name"] = "peft"
+    environment = Environment(undefined=StrictUndefined, trim_blocks=True, finalize=_as_text)
+    return environment.from_string(_TEMPLATE.read_text(encoding="utf-8") + "\n").render(
+        header=_Verbatim(yaml.safe_dump(header).strip()),
+        manifest=manifest,
+        spec=spec,
+        stock=stock,
+        version=version("transformers"),
+        recipe=member.recipe,
+        changes=member.recipe.changes(Stage.FIT),
+        tap=tap,
+        without_peft=without_peft,
+        parcels=study.parcels,
+        training_rows=study.splits[TRAIN].rows,
+        training_stimuli=len({one.stimulus for one in study.splits[TRAIN].segments}),
+        scores=[
+            (split.name, split.rows, f"{r:.4f}", split.name == VALIDATION)
+            for split in study.predicted_splits
+            if (r := _score(workspace, study, member, split)) is not None
+        ],
+        code=_Verbatim,
+        literal=lambda value: _Verbatim(repr(value)),
+    )
+
+
+class _Verbatim(str):
+    """Text for a block of code, where nothing is markup."""
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, _Verbatim):
+        return value
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", str(value))
+
+
+def _score(workspace: Workspace, study: Study, member: Member, split: Split) -> float | None:
+    try:
+        recorded = responses(workspace, split.name)
+    except SafetensorError:  # The split has no recordings.
+        return None
+    predicted = read_predictions(workspace.members[member.id], study, split)
+    subjects = [rows for rows in study.subject_rows(split) if rows.stop]
+    return float(mean_score([pearson(predicted[rows], recorded[rows]) for rows in subjects]))

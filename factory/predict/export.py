@@ -1,0 +1,118 @@
+"""Write a member to a folder of its own."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from filecmp import cmp
+from pathlib import Path
+
+from factory.atomic import temporary_folder
+from factory.bars import Bar
+from factory.entries import Entry, file_digest
+from factory.errors import InputError
+from factory.predict.folder import ATLAS, FORMAT, MANIFEST, READOUT, Manifest
+from factory.predict.model import Model
+from factory.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class ExportedMember:
+    member: str
+    out: str
+    files: list[str]
+    stock_class: str
+    without_peft: str | None  # why PEFT cannot load it
+    simulated: bool
+
+
+def export_member(workspace: Workspace, name: str, out: Path) -> ExportedMember:
+    model = Model.of(workspace, name)
+    _require_room(workspace, out)
+    with Bar(f"Writing {out}"), _whole_folder(out) as folder:
+        manifest, without_peft = _write(workspace, model, folder)
+    files = sorted(path.name for path in out.iterdir())
+    return ExportedMember(
+        name, str(out), files, manifest.stock_class, without_peft or None, model.simulated
+    )
+
+
+def _write(workspace: Workspace, model: Model, folder: Path) -> tuple[Manifest, str]:
+    from safetensors.torch import save_file
+
+    from factory.adapters.portable import Stock, why_not_peft, write_adapter
+    from factory.backbones.loading import tap_of
+    from factory.predict.card import model_card
+    from factory.training.storage import prefixed
+
+    (term,) = model.terms
+    member, spec = term.member, term.member.backbone
+    stock, adapter = Stock.of(spec), term.weights("adapter")
+    write_adapter(folder, member.recipe, stock, adapter)
+    tensors = prefixed("readout.", term.weights("readout")) | prefixed(
+        "maps.", term.weights("maps")
+    )
+    save_file(tensors, folder / READOUT, {"format": "pt"})
+    model.atlas.write(Entry(folder / ATLAS))
+    manifest = Manifest(
+        format=FORMAT,
+        name=member.name,
+        simulated=model.simulated,
+        subjects=list(model.subjects),
+        tr_s=model.tr_s,
+        window_trs=term.window_trs,
+        streams=sorted(term.streams),
+        # A pool may have named the backbone by a path on this machine.
+        recipe=asdict(replace(member.recipe, backbone=spec.name)),
+        backbone=asdict(replace(spec, size=None)),
+        backbone_id=spec.id,
+        stock_class=stock.class_name,
+        stock_layers=stock.layers,
+        files={path.name: file_digest(path) for path in sorted(folder.glob("*.safetensors"))},
+    )
+    manifest.write(folder)
+    without_peft = why_not_peft(member.recipe, adapter)
+    tap = tap_of(spec, (member.head or member).recipe)
+    card = model_card(workspace, member, manifest, stock, tap, without_peft)
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    for path in folder.glob("*.safetensors"):  # which may have been made private
+        shutil.copymode(folder / MANIFEST, path)
+    return manifest, without_peft
+
+
+def _require_room(workspace: Workspace, out: Path) -> None:
+    if workspace.owns(out):
+        raise InputError(f"{out} is one of the workspace's own paths. Name another --out.")
+    if out.resolve() == Path.cwd():
+        raise InputError(f"{out} is the current folder. Name a new folder inside it.")
+    if out.exists() and (
+        not out.is_dir() or (any(out.iterdir()) and not (out / MANIFEST).exists())
+    ):
+        raise _taken(out)
+
+
+@contextmanager
+def _whole_folder(out: Path) -> Iterator[Path]:
+    """Yield a folder that becomes `out` in one step. Nothing is ever deleted to make room."""
+    target = out.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with temporary_folder(target.with_name(f".{uuid.uuid4().hex}.partial")) as parent:
+        (folder := parent / "partial").mkdir()
+        yield folder
+        if not (target.exists() and any(target.iterdir())):
+            for path in folder.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            folder.rename(target)
+        elif not all(_is_same(path, target / path.name) for path in folder.iterdir()):
+            raise _taken(out)
+
+
+def _is_same(path: Path, other: Path) -> bool:
+    return other.exists() and cmp(path, other, shallow=False)
+
+
+def _taken(out: Path) -> InputError:
+    return InputError(f"{out} holds something else, and was left as it is. Name a new folder.")

@@ -1,0 +1,97 @@
+"""The folder of an exported member, which runs without its workspace.
+
+member.json          the `Manifest`
+readout.safetensors  `readout.*`, and `maps.weight` and `maps.bias` by subject
+atlas.safetensors    the parcels' names and places
+adapter_*            as `factory.adapters.portable` writes them
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from factory.backbones.spec import BackboneSpec
+from factory.entries import Entry, file_digest
+from factory.errors import InputError
+from factory.files import parse, read_text
+from factory.predict.model import Model, Term
+from factory.recipe import Recipe
+from factory.study.atlas import Atlas
+from factory.training.member import Member
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+MANIFEST = "member.json"
+READOUT = "readout.safetensors"
+ATLAS = "atlas.safetensors"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    name: str
+    simulated: bool
+    subjects: list[str]  # in the order of the maps
+    tr_s: float
+    window_trs: int
+    streams: list[str]
+    recipe: dict[str, Any]
+    backbone: dict[str, Any]
+    backbone_id: str
+    stock_class: str
+    stock_layers: str
+    files: dict[str, str]  # the digest of each that holds weights
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps(asdict(self), indent=2, ensure_ascii=False)
+        (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+
+def read_folder(folder: Path) -> Model:
+    folder = folder.absolute()
+    path = folder / MANIFEST
+    try:
+        document = json.loads(read_text(path))
+        if document["format"] != FORMAT:
+            raise InputError(f"{path} has a format that this version cannot read. Upgrade factory.")
+        manifest = parse(Manifest, document, str(path))
+        spec = parse(BackboneSpec, manifest.backbone, f"{path}, backbone")
+        member = Member.of(parse(Recipe, manifest.recipe, f"{path}, recipe"), spec)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error}). Export the member again.") from None
+    for name, expected in manifest.files.items():
+        if not (folder / name).is_file() or file_digest(folder / name) != expected:
+            raise InputError(
+                f"{folder / name} is missing or has changed. Copy the whole folder again, or "
+                "export the member again."
+            )
+    if spec.id != manifest.backbone_id:
+        raise InputError(
+            f"{manifest.name} was trained on {' and '.join(spec.sources)}, which has moved or "
+            f"changed. Under `backbone` in {path}, give the absolute path of the same weights."
+        )
+    weights = partial(_read_weights, folder, manifest)
+    term = Term(member, frozenset(manifest.streams), manifest.window_trs, weights)
+    atlas = Atlas.read(Entry(folder / ATLAS))
+    return Model((term,), manifest.tr_s, tuple(manifest.subjects), atlas, manifest.simulated)
+
+
+def _read_weights(folder: Path, manifest: Manifest, part: str) -> Mapping[str, "Tensor"]:
+    from factory.adapters.portable import OWN_FILE, PEFT_FILE, read_adapter
+
+    try:
+        if part == "adapter":
+            names = manifest.files.keys() & {PEFT_FILE, OWN_FILE}
+            return read_adapter(folder / names.pop(), manifest.stock_layers) if names else {}
+        with safe_open(folder / READOUT, "pt") as file:
+            own = (name for name in file.offset_keys() if name.startswith(f"{part}."))
+            return {name.removeprefix(f"{part}."): file.get_tensor(name) for name in own}
+    except SafetensorError as error:
+        raise InputError(f"{folder} is damaged ({error}). Export the member again.") from None

@@ -1,0 +1,89 @@
+"""What predicts: members that can run, each with its share of the result."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from factory.ensemble.stored import Ensemble
+from factory.errors import InputError, listing
+from factory.pool.finished import member_of
+from factory.predictions import StoredMember, find_member
+from factory.study.atlas import Atlas
+from factory.study.excerpts import STREAMS
+from factory.study.model import Study
+from factory.training.member import Member
+from factory.training.sizes import window_s
+from factory.workspace import Workspace
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A member adds gain × its prediction + offset. Each is a number or (subjects, parcels)."""
+
+    member: Member
+    streams: frozenset[str]  # those that it was trained on
+    window_trs: int  # as it was trained, which on a small study is less than its recipe says
+    weights: Callable[[str], Mapping[str, "Tensor"]]  # reads its adapter, readout or maps
+    gain: np.ndarray | float = 1.0
+    offset: np.ndarray | float = 0.0
+
+
+@dataclass(frozen=True)
+class Model:
+    terms: tuple[Term, ...]
+    tr_s: float
+    subjects: tuple[str, ...]
+    atlas: Atlas
+    simulated: bool
+    workspace: Workspace | None = None
+
+    @classmethod
+    def of(cls, workspace: Workspace, member: str | None) -> Self:
+        """The named member, or else the last ensemble."""
+        study = Study.load(workspace)
+        if member is None:
+            terms = _of_ensemble(workspace, study)
+        else:
+            terms = (_term(workspace, study, find_member(workspace, member)),)
+        atlas = Atlas.load(workspace)
+        return cls(terms, study.tr_s, study.subjects, atlas, study.simulated, workspace)
+
+
+def _of_ensemble(workspace: Workspace, study: Study) -> tuple[Term, ...]:
+    ensemble = Ensemble.load(workspace)
+    used = {
+        int(index): ensemble.members[index]
+        for index in np.flatnonzero(ensemble.weights.any(axis=(0, 1)))
+    }
+    if added := [one for one in used.values() if one.recipe is None]:
+        files = listing((str(workspace.members[one.id].path) for one in added), most=3)
+        raise InputError(
+            f"The ensemble needs {listing(one.name for one in added)}, added as predictions, which "
+            "cannot run on a new stimulus. Name a trained --member. Or take the added members out "
+            f"of the pool, by moving away {files}, and run `factory ensemble` again."
+        )
+    if not used:
+        raise InputError("Every weight of the ensemble is zero. Name a --member.")
+    terms = []
+    for index, stored in used.items():
+        gain, offset = ensemble.coefficients(workspace, study, index)
+        terms.append(replace(_term(workspace, study, stored), gain=gain, offset=offset))
+    return tuple(terms)
+
+
+def _term(workspace: Workspace, study: Study, stored: StoredMember) -> Term:
+    member = member_of(workspace, stored)
+
+    def weights(part: str) -> Mapping[str, "Tensor"]:
+        from factory.training.trained import stored_weights
+
+        return stored_weights(workspace, member, part)
+
+    run = workspace.runs[member.run_id]
+    streams = frozenset(one for one in STREAMS if run.arrays(f"readout/projections.{one}.mean"))
+    return Term(member, streams, round(window_s(study, member.recipe) / study.tr_s), weights)

@@ -1,0 +1,141 @@
+"""Predicted responses to one stimulus, and the files in which they are saved."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryFile
+from urllib.parse import quote
+
+import numpy as np
+
+from factory.bars import with_progress
+from factory.errors import InputError
+from factory.outputs import write_npz, write_table
+from factory.predict.formats import NIFTI, SUFFIXES, beside, suffix_of
+from factory.predict.nifti import write_nifti
+from factory.predict.word_table import save_beside
+from factory.study.atlas import Atlas
+from factory.study.transcript import Transcript
+from factory.workspace import Workspace
+
+Pathlike = str | os.PathLike[str]
+
+
+def as_path(path: Pathlike) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  It leaves an unknown user alone.
+
+
+@dataclass(frozen=True)
+class Saved:
+    files: tuple[Path, ...]
+    words: Path | None  # the table of transcribed words
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """Responses are in standard deviations of each parcel's recorded BOLD."""
+
+    responses: Mapping[str, np.ndarray] = field(repr=False)  # by subject, (rows, parcels) float32
+    times_s: np.ndarray = field(repr=False)  # (rows,) on the stimulus's clock
+    tr_s: float
+    atlas: Atlas = field(repr=False)
+    learned: np.ndarray = field(repr=False)  # (subjects, parcels), false where there was no data
+    members: tuple[str, ...]
+    simulated: bool  # The members were trained on simulated data.
+    transcribed: Transcript | None = field(repr=False)  # the words that Whisper found
+    notes: tuple[str, ...]
+    # What `save` must not overwrite.
+    inputs: tuple[Path, ...] = field(default=(), repr=False)
+    workspace: Workspace | None = field(default=None, repr=False)
+
+    @property
+    def parcels(self) -> tuple[str, ...]:
+        return self.atlas.names
+
+    @cached_property
+    def group(self) -> np.ndarray:
+        """(rows, parcels): the mean over the subjects for whom each parcel was learned."""
+        shares = (self.learned / np.maximum(self.learned.sum(axis=0), 1)).astype(np.float32)
+        pairs = zip(shares, self.responses.values(), strict=True)
+        return np.asarray(sum(share * values for share, values in pairs))
+
+    def save(self, path: Pathlike, *, by_subject: bool = False) -> Saved:
+        """As .npz, .tsv, .csv, .nii or .nii.gz, with any transcribed words beside it.
+
+        A NIfTI file holds the group. `by_subject` adds one beside it for each subject.
+        """
+        out = as_path(path)
+        suffix, series = suffix_of(out), {out: self.group}
+        if by_subject and suffix in NIFTI:
+            series |= {
+                beside(out, f"_{name}{suffix}"): values
+                for name, values in zip(self._file_names(), self.responses.values(), strict=True)
+            }
+        for file in series:
+            require_savable(file, self.atlas, self.inputs, self.workspace)
+        words = save_beside(out, self.transcribed) if self.transcribed else None
+        if suffix == ".npz":
+            write_npz(out, self._arrays())
+        elif suffix in NIFTI:
+            label = "SIMULATED data: predicted BOLD" if self.simulated else "predicted BOLD"
+            for file, values in series.items():
+                write_nifti(file, self.atlas, values, float(self.times_s[0]), self.tr_s, label)
+        else:
+            count = 1 + (1 + len(self.responses)) * len(self.times_s)
+            write_table(out, with_progress(f"Writing {out}", self._table(), count))
+        return Saved(tuple(series), words)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        others = {
+            "group": self.group,
+            "times_s": self.times_s,
+            "subjects": np.array(list(self.responses)),
+            "parcels": np.array(self.parcels),
+            "learned": self.learned,
+            "simulated": np.array(self.simulated),
+        }
+        mark = "_"
+        while any(mark + name in self.responses for name in others):
+            mark += "_"
+        return {**self.responses, **{mark + name: values for name, values in others.items()}}
+
+    def _table(self) -> Iterator[Sequence[object]]:
+        yield "level", "subject", "simulated", "time_s", *self.parcels
+        subjects = [("subject", name, values) for name, values in self.responses.items()]
+        for level, name, values in [*subjects, ("group", "", self.group)]:
+            for time_s, row in zip(self.times_s.tolist(), values, strict=True):
+                yield level, name, self.simulated, time_s, *row.astype(float).round(6).tolist()
+
+    def _file_names(self) -> list[str]:
+        """Numbered too if the names alone would be too long, or equal on a disk without case."""
+        names = [quote(name, safe="")[:100] for name in self.responses]
+        if len({name.lower() for name in names}) == len(names):
+            return names
+        return [f"{number}_{name}" for number, name in enumerate(names, 1)]
+
+
+def require_savable(
+    out: Path, atlas: Atlas, inputs: Sequence[Path], workspace: Workspace | None
+) -> None:
+    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
+        raise InputError(f"{out} is an input, and would be overwritten. Name another --out.")
+    if workspace and workspace.owns(out):
+        raise InputError(f"{out} is one of the workspace's own paths. Name another --out.")
+    if suffix_of(out) not in SUFFIXES:
+        raise InputError(f"{out} has no known format. End its name in {', '.join(SUFFIXES)}.")
+    if suffix_of(out) in NIFTI and atlas.volume is None:
+        raise InputError(
+            f"{out} needs an atlas with a volume. Name an .npz or .tsv file, or add `atlas` with "
+            "a `volume` to study.yaml and run `factory prepare` again, which keeps the members."
+        )
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Name a file.")
+    try:
+        TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise InputError(
+            f"{out} cannot be written ({error.strerror}). Name a file in a folder that exists, "
+            "and that you may write to."
+        ) from None

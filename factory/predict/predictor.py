@@ -1,0 +1,134 @@
+"""The Python API: `load` a model, and `predict` with it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from factory.bars import Bar
+from factory.errors import InputError
+from factory.files import require_file
+from factory.predict import WHISPER
+from factory.predict.folder import MANIFEST, read_folder
+from factory.predict.model import Model
+from factory.predict.prediction import Pathlike, Prediction, as_path, require_savable
+from factory.predict.stimulus import Rows, check_streams, check_times, decoded, duration_s
+from factory.predict.word_table import save_beside
+from factory.study.excerpts import Source
+from factory.study.transcript import SILENCE
+from factory.study.words import read_words
+from factory.workspace import Workspace
+
+if TYPE_CHECKING:
+    from factory.predict.passes import Passes
+
+
+def load(path: Pathlike = "workspace", member: Pathlike | None = None) -> Predictor:
+    """A workspace's last ensemble, one `member` of it, or the folder of an exported member.
+
+    The folder may be given as either argument. No backbone is loaded until `predict`.
+    """
+    folder = as_path(path if member is None else member)
+    if (folder / MANIFEST).is_file():
+        return Predictor(read_folder(folder))
+    if member is not None and (len(folder.parts) > 1 or not Workspace.find(as_path(path))):
+        raise InputError(
+            f"{member} is no member of a workspace at {path}, and no folder with a {MANIFEST}. "
+            "Name a --workspace and one of its members, or a folder that "
+            "`factory export member` wrote."
+        )
+    name = None if member is None else str(member)
+    return Predictor(Model.of(Workspace.open(as_path(path)), name))
+
+
+class Predictor:
+    """The backbone that ran last stays loaded for the next call."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.members: tuple[str, ...] = tuple(term.member.name for term in model.terms)
+        self.subjects: tuple[str, ...] = model.subjects
+        self.tr_s: float = model.tr_s
+
+    def predict(
+        self,
+        media: Pathlike | None = None,
+        words: Pathlike | None = None,
+        *,
+        start_s: float = 0.0,
+        rows: int | None = None,
+        transcribe: bool = True,
+        whisper: str = WHISPER,
+        language: str | None = None,
+        out: Pathlike | None = None,
+    ) -> Prediction:
+        """Each subject's response to a video or sound file, a file of timed words, or both.
+
+        start_s, rows: row i is at start_s + i × TR, by default until the stimulus ends
+        transcribe: without `words`, find them with the model `whisper`, if a member reads words
+        language: of the speech, such as "en"; by default it is detected
+        out: where the result will be saved. It is checked before any work, and transcribed words
+            are saved beside it at once.
+        """
+        model = self._model
+        media, words, out = (None if one is None else as_path(one) for one in (media, words, out))
+        inputs = _inputs(media, words)
+        if out:
+            require_savable(out, model.atlas, inputs, model.workspace)
+        transcript = read_words(words) if words else SILENCE
+        listens = transcribe and not words and any("text" in one.streams for one in model.terms)
+        with decoded(media) as film:
+            source = Source(transcript, film, "new")
+            if not source.streams:
+                raise InputError(f"{words} lists no words. Give some, or a video or sound file.")
+            grid = Rows.of(duration_s(source), model.tr_s, start_s, rows)
+            notes = check_times(source, grid, words)
+            if listens and film and "audio" in film.streams:
+                with Bar("Loading PyTorch"):
+                    from factory.predict.speech import transcribe_speech
+
+                source = replace(source, transcript=transcribe_speech(film, whisper, language))
+            transcribed = source.transcript if listens and len(source.transcript) else None
+            if out and transcribed:
+                print(f"Saved the words to {save_beside(out, transcribed)}.", file=sys.stderr)
+            notes += check_streams(model.terms, source, inputs[0])
+            responses, learned = self._passes.run(source, grid)
+        if not learned.all():
+            notes.append(
+                f"Pairs of subject and parcel with no data to learn from: {(~learned).sum():,}. "
+                "They are constant, and left out of the group's mean."
+            )
+        return Prediction(
+            responses=dict(zip(model.subjects, responses, strict=True)),
+            times_s=grid.times_s,
+            tr_s=model.tr_s,
+            atlas=model.atlas,
+            learned=learned,
+            members=self.members,
+            simulated=model.simulated,
+            transcribed=transcribed,
+            notes=tuple(notes),
+            inputs=tuple(path.absolute() for path in inputs),
+            workspace=model.workspace,
+        )
+
+    @cached_property
+    def _passes(self) -> Passes:
+        # PyTorch takes seconds to import, which a mistake in the input should not wait for.
+        with Bar("Loading PyTorch"):
+            from factory.predict.passes import Passes
+
+        return Passes(self._model)
+
+
+def _inputs(*paths: Path | None) -> Sequence[Path]:
+    given = [path for path in paths if path]
+    if not given:
+        raise InputError("There is no stimulus. Name a video or sound file, --words FILE, or both.")
+    for path in given:
+        require_file(path)
+    return given

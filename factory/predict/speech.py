@@ -1,0 +1,182 @@
+"""Timed words from speech, by Whisper.
+
+transformers can time words itself, but it keeps every attention map of the encoder to do so, which
+is GB for each half minute. Here the encoder runs once for a window, and one more pass of the
+decoder gives the words' times and how sure the model is of them.
+"""
+
+import zlib
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+from factory.backbones.hub import model_folder, named_errors
+from factory.backbones.pretrained import load_model, load_part
+from factory.bars import Bar
+from factory.devices import default_device, default_dtype
+from factory.errors import InputError, choices
+from factory.predict.alignment import into_words, spoken, token_edges
+from factory.predict.word_table import as_read_back
+from factory.study.media import SAMPLE_HZ, Media
+from factory.study.transcript import Transcript
+from factory.study.words import Word
+
+_WINDOW_S = 30
+_STEP_S = 0.02  # of the encoder's states, and of timestamp tokens
+_SILENT = 1e-3  # as a peak, of full scale
+_LEAST_S = 0.3
+_MOST_TOKENS = 224
+_STUCK_TOKENS = 48
+_EDGE_S = 1
+# A phrase is kept if its tokens' mean log probability is above this.
+_LEAST_LOG_P = -1.5
+_LEAST_LOG_P_IN_DOUBT = -0.7
+_DOUBT = 0.6  # the probability of no speech in the window
+_MOST_COMPRESSION = 2.4
+_UNSPACED = ("zh", "ja", "th", "lo", "my", "yue")
+
+
+def transcribe_speech(media: Media, model: str, language: str | None = None) -> Transcript:
+    """`model` is a Hub id or a folder. It is loaded only if there is any sound."""
+    whisper, words, start_s = None, list[Word](), 0.0
+    total_s = round(media.duration_s)
+    with Bar(f"Transcribing with {model}", total_s, unit="s") as progress:
+        while len(audio := _window(media, start_s)) > _LEAST_S * SAMPLE_HZ:
+            done_s = len(audio) / SAMPLE_HZ
+            if np.abs(audio).max() > _SILENT:
+                whisper = whisper or _Whisper(model, language)
+                heard, done_s = whisper.listen(audio)
+                words += [Word(text, start_s + a, start_s + b) for text, a, b in heard]
+            start_s += done_s
+            progress.update(min(round(start_s), total_s) - progress.n)
+    onset_s, end_s = np.array([word[1:] for word in words]).reshape(-1, 2).round(2).T
+    return as_read_back(Transcript(tuple(word.text for word in words), onset_s, end_s))
+
+
+def _window(media: Media, start_s: float) -> np.ndarray:
+    second, within = divmod(round(start_s * SAMPLE_HZ), SAMPLE_HZ)
+    return media.audio(second, second + _WINDOW_S + 1)[within:][: _WINDOW_S * SAMPLE_HZ]
+
+
+class _Whisper:
+    def __init__(self, name: str, language: str | None) -> None:
+        located = Path(name).expanduser()
+        with named_errors(name):
+            folder = model_folder(str(located.resolve()) if located.is_dir() else name)
+            config = load_part(transformers.AutoConfig, folder)
+            if config.model_type != "whisper":
+                raise InputError(f"{name} is not a Whisper model. Name another --whisper.")
+            loader, device = transformers.WhisperForConditionalGeneration, default_device()
+            self._model = load_model(loader, folder, config, device, default_dtype(device))
+            self._processor = load_part(transformers.WhisperProcessor, folder)
+        self._settings = self._model.generation_config
+        if not getattr(self._settings, "alignment_heads", None):
+            raise InputError(
+                f"{name} has no alignment heads to time words. Name another --whisper."
+            )
+        self._text = self._processor.tokenizer.decode
+        # Whisper is told never to write "[Music]", and then makes up words in its place.
+        self._settings.suppress_tokens = [
+            token
+            for token in self._settings.suppress_tokens or ()
+            if self._text([token]).strip() not in tuple("[]()")
+        ]
+        self._languages = {
+            token.strip("<|>"): index
+            for token, index in getattr(self._settings, "lang_to_id", {}).items()
+        }
+        self._language = language and TO_LANGUAGE_CODE.get(language.lower(), language.lower())
+        if self._language and self._language not in (known := self._languages or ["en"]):
+            raise InputError(
+                f"{name} knows no language {language}. {choices(self._language, known)}"
+            )
+
+    @torch.no_grad()
+    def listen(self, audio: np.ndarray) -> tuple[list[Word], float]:
+        """The words in a window, and how many seconds of it are done with."""
+        model, length_s = self._model, len(audio) / SAMPLE_HZ
+        spectrum = self._processor(audio, sampling_rate=SAMPLE_HZ, return_tensors="pt")
+        model.set_attn_implementation("sdpa")
+        heard = model.get_encoder()(spectrum.input_features.to(model.device, model.dtype))
+        opening = [self._settings.decoder_start_token_id]
+        first = self._decode(heard, opening).logits[0, 0].float().softmax(dim=0).cpu()
+        no_speech = float(first[self._settings.no_timestamps_token_id - 1])
+        language, options = None, {}
+        if self._languages:
+            likeliest = max(self._languages, key=lambda code: float(first[self._languages[code]]))
+            language = self._language or likeliest
+            opening += [self._languages[language], self._settings.task_to_id["transcribe"]]
+            options = {"language": f"<|{language}|>", "task": "transcribe"}
+        tokens = model.generate(
+            encoder_outputs=heard,
+            return_timestamps=True,
+            force_unique_generate_call=True,
+            max_new_tokens=_MOST_TOKENS,
+            stopping_criteria=transformers.StoppingCriteriaList([_is_stuck]),
+            **options,
+        )[0, len(opening) :].tolist()
+        phrases, done_s = self._phrases(tokens, length_s)
+        if not (text := [token for phrase in phrases for token in phrase]):
+            return [], done_s
+
+        log_p, edges_s = self._align(heard, opening, text, done_s)
+        least_log_p = _LEAST_LOG_P_IN_DOUBT if no_speech > _DOUBT else _LEAST_LOG_P
+        loops, words = _repeats(self._text(text)), []
+        for phrase, stop in zip(phrases, accumulate(map(len, phrases)), strict=True):
+            start = stop - len(phrase)
+            is_loop = loops and (phrases.count(phrase) > 1 or _repeats(self._text(phrase)))
+            if log_p[start:stop].mean() > least_log_p and not is_loop:
+                words += into_words(self._text, phrase, edges_s[start:], language not in _UNSPACED)
+        return spoken(words), done_s
+
+    def _phrases(self, tokens: list[int], length_s: float) -> tuple[list[list[int]], float]:
+        """The text between timestamps, and where the next window begins."""
+        zero, end = self._settings.no_timestamps_token_id + 1, self._settings.eos_token_id
+        phrases, ends_s, text = [], [], []
+        for token in tokens:
+            if token < end:
+                text.append(token)
+            elif token >= zero and text:
+                phrases.append(text)
+                ends_s.append((token - zero) * _STEP_S)
+                text = []
+        # A phrase at the edge of a full window may be cut short, so the next window repeats it.
+        whole = sum(end_s < _WINDOW_S - _EDGE_S for end_s in ends_s)
+        is_full, promises_more = length_s == _WINDOW_S, min(tokens[-3:-1], default=0) >= zero
+        if (is_full or promises_more) and whole and _EDGE_S <= ends_s[whole - 1] < length_s:
+            return phrases[:whole], ends_s[whole - 1]
+        return [*phrases, text] if text else phrases, length_s
+
+    def _align(
+        self, heard: Any, opening: list[int], text: list[int], length_s: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each token's log probability, and (tokens + 1,) the times between which they lie."""
+        self._model.set_attn_implementation("eager")  # Only that returns attention.
+        tokens = [*opening, self._settings.no_timestamps_token_id, *text]
+        output = self._decode(heard, tokens, output_attentions=True)
+        log_p = output.logits[0, len(opening) : -1].float().log_softmax(dim=1)
+        maps = [output.cross_attentions[i][0, head] for i, head in self._settings.alignment_heads]
+        attention = torch.stack(maps)[:, len(opening) :, : round(length_s / _STEP_S)]
+        edges = token_edges(attention.float().cpu().numpy())
+        return log_p[range(len(text)), text].cpu().numpy(), edges * _STEP_S
+
+    def _decode(self, heard: Any, tokens: list[int], **options: bool) -> Any:
+        ids = torch.tensor([tokens], device=self._model.device)
+        return self._model(encoder_outputs=heard, decoder_input_ids=ids, use_cache=False, **options)
+
+
+def _is_stuck(tokens: Tensor, scores: Tensor, **options: Any) -> Tensor:
+    """On noise Whisper may repeat one sound to the end, which takes longer than any speech."""
+    stuck = tokens.shape[1] > _STUCK_TOKENS and len(tokens[0, -_STUCK_TOKENS:].unique()) <= 4
+    return torch.tensor([stuck], device=tokens.device)
+
+
+def _repeats(text: str) -> bool:
+    """Whisper's own test of whether it has fallen into a loop."""
+    return len(text.encode()) > _MOST_COMPRESSION * len(zlib.compress(text.encode()))

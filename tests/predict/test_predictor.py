@@ -1,0 +1,166 @@
+"""Predicting a new stimulus gives what the study's own pipeline gives for it."""
+
+import weakref
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import factory
+from factory.backbones import loading
+from factory.backbones.assembled import Assembled
+from factory.backbones.causal_lm import CausalLM
+from factory.backbones.omni import Omni
+from factory.ensemble.export import export_predictions
+from factory.ensemble.stored import Ensemble
+from factory.errors import InputError
+from factory.predict import passes
+from factory.study.model import Study
+from tests.predict.lab import SUBJECTS, write_sound
+from tests.support import add_arrays, ensemble_here
+
+
+def assert_equals_the_test_split(lab, workspace, member, tmp_path):
+    export_predictions(workspace, "test", tmp_path / "split.npz", member)
+    stored = np.load(tmp_path / "split.npz")
+    found = factory.load(workspace.root, member).predict(lab.film, lab.words, rows=16)
+    assert list(found.responses) == SUBJECTS
+    for subject, values in found.responses.items():
+        expected = stored[f"{subject}/validation3"]
+        assert expected.std(axis=0)[:3].all()
+        # Stored predictions are float16.
+        assert (np.abs(values - expected) <= 4e-3 * expected.std(axis=0) + 1e-6).all()
+    return found
+
+
+@pytest.mark.parametrize(
+    "key", ["lora", "head", "frozen", "shallow", "ia3", "bottleneck", "full", "trio", "deaf"]
+)
+def test_a_member_gives_its_stored_predictions(lab, key, tmp_path):
+    assert_equals_the_test_split(lab, lab.workspace, lab.names[key], tmp_path)
+
+
+def test_the_ensemble_gives_its_exported_predictions_with_any_weights(lab, own_workspace, tmp_path):
+    ensemble = Ensemble.load(own_workspace)
+    weights = np.random.default_rng(0).normal(size=ensemble.weights.shape)
+    replace(ensemble, weights=weights).store(own_workspace, Study.load(own_workspace), {})
+    assert len(assert_equals_the_test_split(lab, own_workspace, None, tmp_path).members) == 10
+
+
+def test_after_a_selection_only_those_members_run(lab, own_workspace, tmp_path):
+    selected = ensemble_here(own_workspace, select=2, folds=3).selected
+    found = assert_equals_the_test_split(lab, own_workspace, None, tmp_path)
+    assert sorted(found.members) == sorted(selected)
+
+
+def test_backbones_towers_and_passes_are_shared(lab, monkeypatch):
+    loads, alive, chunks, taps = [], weakref.WeakSet(), Counter(), []
+    towers, read = Omni._towers, passes.read_adapted
+
+    class Counted:
+        def __init__(self, spec):
+            self.family = {"assembled": Assembled, "causal_lm": CausalLM}[spec.family]
+            self.depth = self.family.depth
+
+        def load(self, spec, *arguments):
+            assert not alive
+            loads.append(spec.name)
+            alive.add(backbone := self.family.load(spec, *arguments))
+            return backbone
+
+    def count_chunks(self, own):
+        chunks.update(repr(chunk.media_key) for chunk in own)
+        return towers(self, own)
+
+    loading.unload()
+    monkeypatch.setattr(loading, "_family", Counted)
+    monkeypatch.setattr(Omni, "_towers", count_chunks)
+    monkeypatch.setattr(passes, "read_adapted", lambda *a: taps.append(a[1]) or read(*a))
+    predictor = lab.load()
+    first = predictor.predict(lab.film, lab.words, start_s=10, rows=4)
+    assert loads == ["assembled", "llama"]
+    assert list(chunks.values()) == [1, 1]  # with sound, and without
+    # Of ten members, a run's two readouts share a pass, and so do the two frozen text models.
+    assert len(taps) == 8
+    assert taps.count({1, 2}) == 2
+
+    again = predictor.predict(lab.film, lab.words, start_s=10, rows=4)
+    assert loads == ["assembled", "llama", "assembled"]
+    np.testing.assert_allclose(again.group, first.group, atol=1e-7)
+
+
+def test_rows_run_from_zero_to_the_end_of_the_media_or_the_words(lab, tmp_path):
+    (words := tmp_path / "words.tsv").write_text("onset\tend\tword\n1\t2\tfox\n10\t11\tking")
+    predictor = lab.load("lora")
+    assert predictor.predict(words=words).times_s.tolist() == [0, 2, 4, 6, 8, 10]
+    assert predictor.predict(lab.film, words).times_s.tolist() == list(range(0, 30, 2))
+    assert predictor.predict(words=words, start_s=-1.5, rows=2).times_s.tolist() == [-1.5, 0.5]
+
+
+def test_the_group_leaves_out_a_parcel_that_a_subject_lacks(lab):
+    found = lab.load("lora").predict(words=lab.words)
+    values = np.stack(list(found.responses.values()))
+    assert np.argwhere(~found.learned).tolist() == [[0, 3]]
+    np.testing.assert_allclose(found.group[:, :3], values.mean(axis=0)[:, :3], atol=1e-6)
+    np.testing.assert_allclose(found.group[:, 3], values[1:, :, 3].mean(axis=0), atol=1e-6)
+    assert "no data to learn from: 1" in found.notes[-1]
+
+
+def test_a_silent_clip_shorter_than_a_tr_gives_one_row_and_says_what_is_lacking(lab, tmp_path):
+    clip = write_sound(tmp_path / "clip.wav", np.zeros(8000))
+    found = lab.load("trio").predict(clip, whisper="never/loaded", out=tmp_path / "out.npz")
+    assert found.group.shape == (1, 4)
+    assert np.isfinite(found.group).all()
+    assert "--rows 7" in found.notes[0]
+    assert "No picture or words" in found.notes[1]
+    assert list(tmp_path.iterdir()) == [clip]
+
+
+def test_in_a_film_without_speech_the_ensemble_goes_on_as_in_a_study(lab):
+    found = lab.load().predict(lab.film, transcribe=False, start_s=10, rows=2)
+    assert np.isfinite(found.group).all()
+    assert any("only a constant" in note and "llama" in note for note in found.notes)
+
+
+def test_a_member_with_nothing_to_read_is_refused(lab):
+    with pytest.raises(InputError, match=r"has no words.*Give --words"):
+        lab.load("lora").predict(lab.film, transcribe=False)
+    with pytest.raises(InputError, match=f"no picture, .* for {lab.names['deaf']}"):
+        lab.load().predict(words=lab.words)
+
+
+@pytest.mark.parametrize(
+    ("words", "options", "message"),
+    [
+        ("", {}, "lists no words"),
+        ("1\t2\tfox", {"rows": 0}, "at least 1"),
+        ("1\t2\tfox", {"rows": 10**12}, "Ask for fewer"),
+        ("1\t2\tfox", {"start_s": 50}, "outside the stimulus"),
+        ("1\t2\tfox", {"start_s": float("nan")}, "outside the stimulus"),
+        ("1\t2\tfox", {"media": "absent.mp4"}, "does not exist"),
+    ],
+)
+def test_mistakes_are_named(lab, tmp_path, words, options, message):
+    (path := tmp_path / "words.tsv").write_text(f"onset\tend\tword\n{words}")
+    with pytest.raises(InputError, match=message):
+        lab.load("lora").predict(words=path, **options)
+
+
+def test_words_on_another_clock_are_refused(lab, tmp_path):
+    (path := tmp_path / "words.tsv").write_text("onset\tend\tword\n100\t101\tfox")
+    with pytest.raises(InputError, match="after the media ends"):
+        lab.load("lora").predict(lab.film, path)
+
+
+def test_an_ensemble_that_needs_an_added_member_names_a_fix_that_works(lab, own_workspace):
+    rng = np.random.default_rng(0)
+    keys = [f"{subject}/validation{number}" for subject in SUBJECTS for number in (1, 2)]
+    add_arrays(own_workspace, {"theirs": {key: rng.normal(size=(16, 4)) for key in keys}})
+    ensemble_here(own_workspace, folds=3)
+    with pytest.raises(InputError, match=r"needs theirs.*--member") as raised:
+        factory.load(own_workspace.root)
+    files = own_workspace.members.folder.iterdir()
+    next(path for path in files if str(path) in str(raised.value)).unlink()
+    ensemble_here(own_workspace, folds=3)
+    assert len(factory.load(own_workspace.root).members) == 10
