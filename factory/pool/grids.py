@@ -70,7 +70,9 @@ def read_member(
     own = dict(keys)
     packing = {"pack_size": own.pop("pack_size")} if "pack_size" in own else {}
     recipe = parse(Recipe, own, where)
-    recipe = replace(recipe, **{key: own[key].lower() for key in _KINDS if own.get(key)})
+    recipe = replace(
+        recipe, **{key: getattr(recipe, key).lower() for key in _KINDS if own.get(key)}
+    )
     try:
         member = Member.of(recipe, find(recipe.backbone))
     except ValueError as error:

@@ -9,8 +9,8 @@ from itertools import compress, takewhile
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
+from factory.bars import with_progress
 from factory.errors import InputError
 from factory.study.tables import (
     SEPARATORS,
@@ -144,21 +144,22 @@ def _header_and_body(
 
 def _values(path: Path, body: list[Line], separator: str, skipped: int) -> np.ndarray:
     """(rows, cells), without the `skipped` first cells of each."""
-
-    def progress() -> Iterator[Line]:
-        return iter(tqdm(body, f"Reading {path.name}", delay=2, leave=False))
-
+    label = f"Reading {path.name}"
     # NumPy reads plain numbers several times faster, but no decimal commas, quotes or empty cells.
     with suppress(ValueError):
         if not skipped:
-            texts = (text.replace("n/a", "nan").replace("NA", "nan") for _, text in progress())
+            texts = (
+                text.replace("n/a", "nan").replace("NA", "nan")
+                for _, text in with_progress(label, body)
+            )
             values = np.loadtxt(
                 texts, delimiter=separator.strip(" ") or None, comments=None, ndmin=2
             )
             if len(values) == len(body) and not np.isinf(values).any():
                 return values
     widths = Counter(len(row.cells) for row in split_rows(body[:_SAMPLE_ROWS], separator))
-    rows = _whole_rows(path, split_rows(progress(), separator), widths.most_common(1)[0][0])
+    width = widths.most_common(1)[0][0]
+    rows = _whole_rows(path, split_rows(with_progress(label, body), separator), width)
     return to_numbers(path, (Row(row.line, row.cells[skipped:]) for row in rows))
 
 

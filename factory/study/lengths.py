@@ -58,9 +58,10 @@ def check_lengths(
     """Refuse what a wrong tr, unit or file would explain. Returns notes on scans that were cut."""
     if spec.challenge:  # Its reader knows the lengths of its clips.
         return []
-    for one in spec.stimuli:
-        if one.words and one.name in media_s and not one.any_length:
-            refuse_words_past(spec.folder / one.words, transcripts[one.name], media_s[one.name])
+    for shown in spec.stimuli:
+        if shown.words and shown.name in media_s and not shown.any_length:
+            path = spec.folder / shown.words
+            refuse_words_past(path, transcripts[shown.name], media_s[shown.name])
     endings = _endings(spec, recordings, transcripts, media_s)
     by_stimulus, by_subject = defaultdict(list), defaultdict(list)
     for one in endings:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-from tqdm import tqdm
 
+from factory.bars import with_progress
 from factory.errors import InputError, listing
 from factory.study.bold_table import Bold, Header
 from factory.study.layout import read_scans
@@ -66,7 +66,7 @@ def _read_values(
     sources = dict.fromkeys(recording.bold for recording in specs if recording.bold)
     if not sources:
         raise InputError(f"{spec.path}: no recording has a bold file. Give at least one.")
-    progress = tqdm(sources, "Reading recordings", delay=2, leave=False)
+    progress = with_progress("Reading recordings", sources)
     tables = {source: read_scans(spec, source) for source in progress}
 
     first_source, first = next(iter(tables.items()))

@@ -76,8 +76,8 @@ def require_whole(source: Path) -> None:
 
 
 def _states_duration(container: InputContainer) -> bool:
-    if family(container) == "mp3":  # The header that counts its frames also names the encoder.
-        return "encoder" in container.streams.audio[0].metadata
+    if family(container) == "mp3":  # The header that counts its frames also delays its start.
+        return bool(container.start_time)
     return family(container) in _STATE_DURATION
 
 
