@@ -12,7 +12,7 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,13 @@ def on_ray() -> Iterator[MapIndices]:
         from factory.data_job import map_indices
 
         yield map_indices
+
+
+@contextmanager
+def on_one_cluster() -> Iterator[Executor]:
+    """`on_ray` for several steps, which share the cluster that the first of them starts."""
+    with ExitStack() as stack:
+        yield lambda: nullcontext(stack.enter_context(on_ray()))
 
 
 def executor_for(seconds: float) -> Executor:

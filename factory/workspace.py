@@ -197,6 +197,16 @@ class Workspace:
         """A decoded stimulus. Every study that uses the same file shares it."""
         return self.root / "media" / f"{media_id}.arrow"
 
+    @staticmethod
+    def converted_scans(root: Path) -> Path:
+        """Where fMRIPrep's output becomes a study. Users edit it, so it is never cleared."""
+        return root / "fmriprep"
+
+    @property
+    def media_statistics(self) -> Shelf:
+        """By media id. They outlast a change to the study, as the media does."""
+        return Shelf(self.media("").with_name("statistics"))
+
     @contextmanager
     def scratch(self) -> Iterator[Shelf]:
         """A shelf that every node can reach, for the length of the block."""
@@ -299,6 +309,7 @@ class Workspace:
         """Delete all that the current study, which uses `media_ids`, does not need."""
         for path in set((self.root / "media").glob("*.arrow")) - set(map(self.media, media_ids)):
             path.unlink()
+            self.media_statistics[path.stem].delete()
         for folder in [
             *_others(self.root / "studies", self.study_id),
             *_others(self.root / "training", self.training_id),

@@ -101,7 +101,7 @@ def _steps_before(times_s: np.ndarray) -> np.ndarray:
 
 
 def _entry(workspace: Workspace, media_id: str) -> Entry:
-    return workspace.analysis_work[f"statistics-{media_id}"]
+    return workspace.media_statistics[media_id]
 
 
 def _describe_media(workspace: Workspace, media_ids: set[str], executor: Executor | None) -> None:
