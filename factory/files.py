@@ -26,6 +26,7 @@ _YAML_FIXES = {  # by a part of PyYAML's message
     "alphabetic or numeric": "Put quotes around text that starts with * or &.",
 }
 _DECIMAL_POINT = "Write decimals with a point."
+_ANNEX_POINTER = b"/annex/objects/"
 
 T = TypeVar("T")
 
@@ -34,6 +35,14 @@ def require_file(path: Path) -> None:
     if not path.is_file():
         problem = "is a folder, not a file" if path.is_dir() else "does not exist"
         raise InputError(f"{path} {problem}. Check the path.")
+
+
+def has_content(path: Path) -> bool:
+    """Until a file is fetched, DataLad leaves a dangling link or a pointer in its place."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_ANNEX_POINTER)) != _ANNEX_POINTER
 
 
 def as_path(text: str, where: object) -> str:

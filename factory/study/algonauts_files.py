@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from factory.errors import InputError, listing
+from factory.files import has_content
 from factory.study.parcel_table import Parcel
 from factory.study.spec import MAX_ROWS
 from factory.study.tables import read_lines
@@ -23,7 +24,6 @@ SILENT_FILM = "chaplin"
 _FRIENDS_CLIP = re.compile(r"s(?P<season>\d\d)e\d\d[a-z]")
 _FILM_CLIP = re.compile(r"(?P<film>[a-z]+)\d+")
 _KEY = re.compile(r"ses-\d+_task-(?P<clip>[^_]+)(?:_run-\d+)?")
-_ANNEX_POINTER = b"/annex/objects/"
 
 
 @dataclass(frozen=True, order=True)
@@ -117,11 +117,7 @@ class Checkout:
         return cls(inside[0])
 
     def has(self, path: Path) -> bool:
-        """Whether the content is here. DataLad leaves a dangling link or a pointer otherwise."""
-        if not (self.folder / path).is_file():
-            return False
-        with (self.folder / path).open("rb") as file:
-            return file.read(len(_ANNEX_POINTER)) != _ANNEX_POINTER
+        return has_content(self.folder / path)
 
     def expects_transcript(self, clip: Clip) -> bool:
         path = self.folder / clip.transcript

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-from tqdm import tqdm
 
+from factory.bars import with_progress
 from factory.errors import InputError, listing
 from factory.scoring import varies
 from factory.study.bold import read_bold
@@ -23,7 +23,7 @@ def cleaned(
 ) -> list[Recording]:
     """`masks` gives, for each split, the rows that it takes of each recording."""
     result, too_short = [], []
-    for index, recording in enumerate(tqdm(recordings, "Cleaning", delay=2, leave=False)):
+    for index, recording in enumerate(with_progress("Cleaning", recordings)):
         if recording.values is None or not (recording.spec.confounds or spec.drift_s):
             result.append(recording)
             continue
@@ -33,7 +33,7 @@ def cleaned(
             edges = np.flatnonzero(np.diff(split_masks[index], prepend=False, append=False))
             for rows in map(slice, edges[::2], edges[1::2]):
                 design = regressors(confounds[rows], spec.tr_s, spec.drift_s)
-                if is_too_short(recording.values[rows], design):
+                if _is_too_short(recording.values[rows], design):
                     too_short.append(f"{recording.whole.key} in {split}")
                 else:
                     values[rows] = residuals(recording.values[rows], design)
@@ -57,10 +57,10 @@ def regressors(confounds: np.ndarray, tr_s: float, drift_s: float | None) -> np.
     return np.column_stack([confounds, times_s, create_cosine_drift(1 / drift_s, times_s)[:, :-1]])
 
 
-def is_too_short(values: np.ndarray, design: np.ndarray) -> bool:
+def _is_too_short(values: np.ndarray, design: np.ndarray) -> bool:
     """Whether little but rounding error would be left. A wholly masked stretch needs no fit."""
     usable = ~np.isnan(values).all(axis=1) & ~np.isnan(design).any(axis=1)
-    return bool(0 < usable.sum() < _rows_needed(design))
+    return bool(0 < usable.sum() < rows_needed(design))
 
 
 def residuals(values: np.ndarray, design: np.ndarray) -> np.ndarray:
@@ -69,10 +69,10 @@ def residuals(values: np.ndarray, design: np.ndarray) -> np.ndarray:
 
     known = ~np.isnan(values) & ~np.isnan(design).any(axis=1, keepdims=True)
     # Rounding error would make a constant parcel vary.
-    known &= varies(np.where(known, values, np.nan)) & (known.sum(axis=0) >= _rows_needed(design))
+    known &= varies(np.where(known, values, np.nan)) & (known.sum(axis=0) >= rows_needed(design))
     result = np.full_like(values, np.nan)
     alike: dict[bytes, list[int]] = {}
-    for parcel in np.flatnonzero(known.any(axis=0)):
+    for parcel in np.flatnonzero(known.any(axis=0)).tolist():
         alike.setdefault(known[:, parcel].tobytes(), []).append(parcel)
     for parcels in alike.values():
         rows = known[:, parcels[0]]
@@ -87,7 +87,7 @@ def residuals(values: np.ndarray, design: np.ndarray) -> np.ndarray:
     return result
 
 
-def _rows_needed(design: np.ndarray) -> int:
+def rows_needed(design: np.ndarray) -> int:
     return ROWS_PER_REGRESSOR * (design.shape[1] + 1)  # and the mean
 
 

@@ -1,0 +1,138 @@
+"""What was played in a run and when, from its events file, and the files of those stimuli."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from factory.errors import InputError
+from factory.files import has_content
+from factory.study.spec import StimulusSpec
+from factory.study.tables import SEPARATORS, Row, body, read_lines, split_rows, to_numbers
+from factory.study.words import read_words
+
+_VIDEO = ".3gp .avi .flv .m4v .mkv .mov .mp4 .mpeg .mpg .ogv .ts .webm .wmv"
+_AUDIO = ".aac .aif .aiff .flac .m4a .mp3 .oga .ogg .opus .wav .wma"
+MEDIA = (*_VIDEO.split(), *_AUDIO.split())
+WORDS = (".tsv", ".csv", ".textgrid", ".json", ".srt", ".vtt")
+_WORDS_ENDINGS = ("", "_words", "_transcript")
+_SHORTEST_S = 30  # Briefer rows of one file annotate it, and are not repeats of it.
+_SLACK_S = 1
+_TITLE_LINES = 10
+
+
+@dataclass(frozen=True)
+class Showing:
+    file: str  # below the stimuli folder, or empty if the events name none
+    onset_s: float
+    end_s: float  # infinite if unknown
+
+
+def read_showings(path: Path) -> tuple[list[Showing], bool]:
+    """In order, and whether several rows were joined into one. Pictures are no stimuli."""
+    events = sorted(_events(path), key=lambda one: one.onset_s)
+    played = [one for one in events if PurePosixPath(one.file).suffix.lower() in MEDIA + WORDS]
+    if not played:
+        long = [one for one in events if _SHORTEST_S <= one.end_s - one.onset_s < math.inf]
+        only = events if len(events) == 1 else long if len(long) == 1 else []
+        return [Showing("", one.onset_s, one.end_s) for one in only], False
+
+    showings = []
+    for file, group in groupby(played, lambda one: one.file):
+        rows = list(group)
+        whole = Showing(file, rows[0].onset_s, max(one.end_s for one in rows))
+        showings += rows if _are_repeats(rows) else [whole]
+    for index, (one, following) in enumerate(pairwise(showings.copy())):
+        end_s = one.end_s if one.end_s < math.inf else one.onset_s + 2 * _SLACK_S
+        if following.onset_s < end_s - _SLACK_S:
+            raise InputError(
+                f"{path}: {one.file} and {following.file} play at once, at "
+                f"{following.onset_s:g} s. Join them into one file, and name that."
+            )
+        showings[index] = Showing(one.file, one.onset_s, min(one.end_s, following.onset_s))
+    return showings, len(showings) < len(played)
+
+
+def _are_repeats(rows: list[Showing]) -> bool:
+    """Rows of one file may also be its parts, such as its music and then its story."""
+    lengths_s = [one.end_s - one.onset_s for one in rows]
+    apart = all(np.diff([one.onset_s for one in rows]) >= _SHORTEST_S)
+    return apart and max(lengths_s) <= min(lengths_s) + _SLACK_S
+
+
+def _events(path: Path) -> Iterable[Showing]:
+    lines = read_lines(path)
+    headers = (
+        (at, separator, header)
+        for at, line in enumerate(lines[:_TITLE_LINES])
+        for separator in SEPARATORS
+        for header in split_rows([line], separator)
+        if {"onset", "duration"} <= {cell.lower() for cell in header.cells}
+    )
+    if not (found := next(headers, None)):
+        raise InputError(f"{path} has no columns onset and duration. Add that header.")
+    at, separator, header = found
+    columns = [cell.lower() for cell in header.cells]
+    rows = list(body(path, header, split_rows(lines[at + 1 :], separator)))
+    onset, duration = columns.index("onset"), columns.index("duration")
+    times_s = to_numbers(
+        path, (Row(row.line, [row.cells[onset], row.cells[duration]]) for row in rows)
+    )
+    for row, (onset_s, length_s) in zip(rows, times_s.tolist(), strict=True):
+        file = row.cells[columns.index("stim_file")] if "stim_file" in columns else ""
+        file = file.replace("\\", "/")
+        if "." in file and math.isnan(onset_s):
+            raise InputError(f"{path}, line {row.line}: {file} has no onset. Give it in seconds.")
+        if math.isfinite(onset_s):
+            end_s = onset_s + length_s if length_s > 0 else math.inf
+            yield Showing(file.removeprefix("./").removeprefix("stimuli/"), onset_s, end_s)
+
+
+def name_stimuli(files: Iterable[str]) -> dict[str, str]:
+    """By file: its stem, or its whole path where two have the same."""
+    stems = {file: PurePosixPath(file).stem for file in files}
+    users = Counter(stems.values())
+    return {file: stem if users[stem] == 1 else file for file, stem in stems.items()}
+
+
+def find_stimulus(name: str, path: Path) -> tuple[StimulusSpec, list[str]]:
+    """The media at `path` and the words beside it, as far as they are there, and what is amiss."""
+    endings = [f"{path.stem}{end}{kind}".lower() for end in _WORDS_ENDINGS for kind in WORDS]
+    beside = {one.name.lower(): one for one in path.parent.glob("*")}
+    notes, words = [], None
+    for candidate in (beside[ending] for ending in endings if ending in beside):
+        if not has_content(candidate):
+            notes.append(_absent(candidate))
+            continue
+        try:
+            read_words(candidate)
+        except InputError as error:
+            if candidate.suffix != ".json" or candidate == path:  # A sidecar has that name too.
+                notes.append(f"Not taken as words: {error}")
+        else:
+            words = str(candidate)
+            break
+    is_media = path.suffix.lower() in MEDIA
+    if (is_media and not has_content(path)) or not os.path.lexists(path):
+        notes.append(_absent(path))
+    return StimulusSpec(name, str(path) if is_media and has_content(path) else None, words), notes
+
+
+def named_like(task: str, stimuli: Path) -> Path | None:
+    """The one media file, or else the one word file, that has the task's label in its name."""
+    files = [path for path in stimuli.rglob("[!.]*") if task.lower() in path.stem.lower()]
+    for kinds in (MEDIA, WORDS):
+        if found := [path for path in files if path.suffix.lower() in kinds]:
+            return found[0] if len(found) == 1 else None
+    return None
+
+
+def _absent(path: Path) -> str:
+    if os.path.lexists(path):
+        return f"{path} is a link without content. Fetch it with `datalad get`, and run this again."
+    return f"{path} is not there. Put it there and run this again, or edit study.yaml."

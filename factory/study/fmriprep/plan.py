@@ -1,0 +1,153 @@
+"""Which runs are taken, and which stimuli they show. No scan is read for it."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from factory.bars import with_progress
+from factory.errors import InputError, listing
+from factory.study.fmriprep import bids
+from factory.study.fmriprep.confounds import Confounds, read_confounds
+from factory.study.fmriprep.events import (
+    Showing,
+    find_stimulus,
+    name_stimuli,
+    named_like,
+    read_showings,
+)
+from factory.study.fmriprep.options import NO_CONFOUNDS, Options
+from factory.study.fmriprep.runs import Run
+from factory.study.spec import StimulusSpec
+
+_MOST_REASONS = 5
+
+
+@dataclass(frozen=True)
+class Planned:
+    run: Run
+    bold: Path
+    mask: Path | None
+    confounds: Confounds | None
+    tr_s: float
+    first_s: float  # when its first scan was taken, on the clock of the events
+    showings: list[Showing]
+
+
+@dataclass(frozen=True)
+class Plan:
+    runs: list[Planned]
+    stimuli: dict[str, StimulusSpec]  # by the `file` of a showing
+    guessed: bool  # No events file names a stimulus, so each is named after its run.
+    notes: list[str]
+
+
+def make_plan(runs: list[Run], derivatives: Path, raw: Path | None, options: Options) -> Plan:
+    """A run that lacks something is left out, as the others are still worth preparing."""
+    reasons: list[str] = []
+    showings, joined = {}, []
+    for run in runs:
+        events = bids.applicable(raw or derivatives, run.entities, "events.tsv")
+        try:
+            own, is_joined = read_showings(bids.fetched(events[-1])) if events else ([], False)
+        except InputError as why:
+            reasons.append(str(why))
+        else:
+            showings[run.name] = own
+            joined += [run.name] * is_joined
+    runs, notes = [run for run in runs if run.name in showings], []
+    silent = [run.name for run in runs if not any(one.file for one in showings[run.name])]
+    guessed = len(silent) == len(runs)
+    if not guessed:
+        runs = [run for run in runs if run.name not in silent]
+        notes += _note("Left out, as no events file names a stim_file for them", silent)
+    notes += _note("Took the rows of one stim_file as one showing, from the first onset", joined)
+
+    planned = []
+    for run in with_progress("Reading confounds", runs):
+        try:
+            planned.append(_planned(run, showings[run.name], derivatives, raw, options))
+        except InputError as why:
+            reasons.append(str(why))
+    reasons = list(dict.fromkeys(reasons))
+    if not planned:
+        raise InputError(f"No run in {derivatives} can be used. {reasons[0]}")
+    notes += [f"Left out: {reason}" for reason in reasons[:_MOST_REASONS]]
+    if len(reasons) > _MOST_REASONS:
+        notes.append(f"Left out: {len(reasons) - _MOST_REASONS} more that lack something.")
+    planned = _of_one_tr(planned, options.tr_s)
+    bare = [one.run.name for one in planned if one.bold.name.endswith(bids.NIFTI) and not one.mask]
+    notes += _note("Took every voxel of a parcel, as there is no brain mask for", bare)
+    bare = [one.run.name for one in planned if one.confounds is None]
+    notes += _note("Masked no dummy scans or motion, as there is no confounds file for", bare)
+
+    folder = (raw or derivatives) / "stimuli"
+    if guessed:
+        notes.append(_guess_note(planned, raw))
+        planned, found = _named_after_runs(planned, folder)
+    else:
+        names = name_stimuli(sorted({own.file for one in planned for own in one.showings}))
+        found = {file: find_stimulus(name, folder / file) for file, name in names.items()}
+    notes += [note for _, own in found.values() for note in own]
+    return Plan(planned, {file: stimulus for file, (stimulus, _) in found.items()}, guessed, notes)
+
+
+def _note(what: str, runs: list[str]) -> list[str]:
+    return [f"{what}: {listing(runs, most=4)}."] if runs else []
+
+
+def _planned(
+    run: Run, showings: list[Showing], derivatives: Path, raw: Path | None, options: Options
+) -> Planned:
+    bold, mask, table = run.bold(), run.mask(), run.confounds()
+    if table is None and options.confounds != NO_CONFOUNDS:
+        raise InputError(
+            f"{bold} has no confounds file. Add it, or pass --confounds {NO_CONFOUNDS}."
+        )
+    confounds = read_confounds(table, options.confounds, options.censor_mm) if table else None
+    return Planned(run, bold, mask, confounds, *run.timing(derivatives, raw), showings)
+
+
+def _of_one_tr(planned: list[Planned], asked_s: float | None) -> list[Planned]:
+    """TRs that differ by rounding alone are the same."""
+    by_tr = defaultdict(list)
+    for one in planned:
+        by_tr[round(one.tr_s, 4)].append(one)
+    if asked_s is None and len(by_tr) == 1:
+        return planned
+    if asked_s and round(asked_s, 4) in by_tr:
+        return by_tr[round(asked_s, 4)]
+    kinds = [
+        f"{tr_s:g} s in {listing((one.run.name for one in own), most=2)}"
+        for tr_s, own in by_tr.items()
+    ]
+    raise InputError(
+        f"A study has one TR, and the runs have {'; '.join(kinds)}. Choose with --tr or --task."
+    )
+
+
+def _guess_note(planned: list[Planned], raw: Path | None) -> str:
+    cause = "No events file names a stim_file" if raw else "The raw data was not found (see --bids)"
+    untimed = [one.run.name for one in planned if not one.showings]
+    start = f" They are ASSUMED to start with the scan in {listing(untimed, 4)}." if untimed else ""
+    return f"{cause}, so stimuli are named after runs.{start} Check each stimulus and `start`."
+
+
+def _named_after_runs(
+    planned: list[Planned], folder: Path
+) -> tuple[list[Planned], dict[str, tuple[StimulusSpec, list[str]]]]:
+    """A task is one stimulus, unless a subject has several runs of it, which may be its parts."""
+    counts = Counter((one.run.subject, one.run.task) for one in planned)
+    in_parts = {task for (_, task), count in counts.items() if count > 1}
+    renamed, found = [], {}
+    for one in planned:
+        name = task = one.run.task
+        if task in in_parts:
+            rest = {key: own for key, own in one.run.entities.items() if key not in ("sub", "task")}
+            name = f"{task}_{bids.label(rest)}".rstrip("_")
+        if name not in found:
+            path = None if task in in_parts else named_like(task, folder)
+            found[name] = find_stimulus(name, path) if path else (StimulusSpec(name), [])
+        (showing,) = one.showings or [Showing("", 0, math.inf)]
+        renamed.append(replace(one, showings=[replace(showing, file=name)]))
+    return renamed, found
