@@ -30,7 +30,7 @@ def prepared(tmp_path_factory):
 
 def decoded_files(workspace):
     """Writing a file again changes its inode."""
-    return {path.name: path.stat().st_ino for path in (workspace / "media").iterdir()}
+    return {path.name: path.stat().st_ino for path in workspace.glob("media/*.arrow")}
 
 
 def load_submission(path):
