@@ -12,6 +12,7 @@ from factory.bars import Bar
 from factory.errors import InputError
 from factory.pool.plan import Job
 from factory.pool.status import Launch, Live, MemberStatus, record_launch, record_progress
+from factory.pool.timings import Stopwatch
 from factory.training.member import Member
 from factory.workspace import Workspace
 
@@ -59,6 +60,7 @@ class Progress:
         self._worked: dict[bool, float] = defaultdict(float)
         self._busy_s: dict[bool, float] = defaultdict(float)
         self._members = {one.id: MemberStatus.pending(one) for job in jobs for one in job.members}
+        self._stopwatch = Stopwatch(workspace, jobs)
         record_launch(workspace, self._members)
         self._bar = Bar(self._count(), 1.0, bar_format=_BAR, delay=0, leave=True)
 
@@ -66,6 +68,7 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._stopwatch.store()
         self._bar.set_postfix_str("", refresh=False)
         self._advance_bar()
         self._bar.close()
@@ -86,6 +89,7 @@ class Progress:
         self._running[job] = now_s, update
         is_pack = self._jobs[job].is_pack
         self._busy_s[is_pack] += now_s - then_s
+        self._stopwatch.add(job, now_s - then_s)
         earlier_share = max(update.first_share, before.share if before else 0.0)
         self._worked[is_pack] += max(update.share - earlier_share, 0.0) * self._costs[job]
         self._left[job] = (1 - update.share) * self._costs[job]
