@@ -1,6 +1,8 @@
 """Score the last ensemble or one member on a split, beside the baseline."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -13,7 +15,8 @@ from factory.analysis.sums import known_mean
 from factory.cluster import on_ray
 from factory.ensemble.export import predict
 from factory.executors import Executor
-from factory.study.model import VALIDATION, Study
+from factory.study.atlas import Atlas
+from factory.study.model import VALIDATION, Split, Study
 from factory.workspace import Workspace
 
 
@@ -25,8 +28,17 @@ class SubjectScore:
 
 
 @dataclass(frozen=True)
+class RegionScore:
+    region: str
+    parcels: int
+    r: Interval  # over blocks, crossed with subjects
+    baseline_r: float | None
+
+
+@dataclass(frozen=True)
 class ParcelScore:
     parcel: int
+    name: str
     r: float
     baseline_r: float | None
     p: float  # from circular shifts
@@ -46,10 +58,115 @@ class Scored:
     used_for_choices: bool
     significant_parcels: int
     by_subject: list[SubjectScore]
+    by_region: list[RegionScore]
     by_parcel: list[ParcelScore]
     unscored_parcels: int
     table: str
     simulated: bool
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """One split's predictions with their scores, and the baseline's."""
+
+    study: Study
+    split: Split
+    scorer: Scorer
+    predictions: np.ndarray  # (rows, parcels)
+    scores: Scores
+    p: np.ndarray  # (parcels,) from circular shifts
+    baseline: Scores | None
+    baseline_statistics: list[str]
+    baseline_note: str | None  # why there is none
+
+    @classmethod
+    def of(
+        cls,
+        workspace: Workspace,
+        study: Study,
+        split: Split,
+        member: str | None,
+        by_parcels: bool = False,
+        executor: Executor = on_ray,
+    ) -> Self:
+        scorer = Scorer.of(workspace, study, split, by_parcels)
+        # What was not predicted scores zero.
+        predictions = np.nan_to_num(predict(workspace, study, split, member))
+        p = shift_p(predictions, scorer.responses, scorer.timeline)
+        own = study, split, scorer, predictions, scorer.score(predictions), p
+        try:
+            low_level, statistics = predict_baseline(workspace, study, split, executor)
+        except NoBaseline as why:
+            return cls(*own, None, [], str(why))
+        return cls(*own, scorer.score(low_level), statistics, None)
+
+    @property
+    def subjects(self) -> np.ndarray:
+        """The places of those who have a score."""
+        return np.flatnonzero(~np.isnan(self.scores.draws[0]))
+
+    @property
+    def significant_parcels(self) -> int:
+        return int((q_values(self.p) <= FALSE_DISCOVERY_RATE).sum())
+
+    @property
+    def unscored_parcels(self) -> int:
+        return int(np.isnan(self.scores.r[self.subjects]).sum())
+
+    def by_subject(self) -> list[SubjectScore]:
+        return [
+            SubjectScore(
+                self.study.subjects[index],
+                self.scorer.bootstrap.over_blocks(self.scores.draws[:, index]),
+                float(self.baseline.draws[0, index]) if self.baseline else None,
+            )
+            for index in self.subjects
+        ]
+
+    def by_region(self, atlas: Atlas) -> list[RegionScore]:
+        """Means over each region's parcels, and then over subjects."""
+        scored, parcels = ~np.isnan(self.scores.r).all(axis=0), defaultdict(list)
+        for index in np.flatnonzero(scored):
+            parcels[atlas.regions[index]].append(index)
+        parcels.pop("", None)
+        if not parcels:
+            return []
+        order = np.concatenate([*parcels.values()])
+        starts = np.cumsum([0, *map(len, parcels.values())])[:-1]
+
+        def means(r: np.ndarray) -> np.ndarray:
+            """(..., parcels) to (..., regions)."""
+            own = r[..., order]
+            total = np.add.reduceat(np.nan_to_num(own), starts, axis=-1)
+            with np.errstate(invalid="ignore"):
+                return total / np.add.reduceat(~np.isnan(own), starts, axis=-1, dtype=int)
+
+        draws = self.scorer.draws(self.scorer.sums(self.predictions), lambda own: means(own.r))
+        baseline = known_mean(means(self.baseline.r), axis=0) if self.baseline else None
+        return [
+            RegionScore(
+                region,
+                len(own),
+                self.scorer.bootstrap.crossed(draws[..., index]),
+                None if baseline is None else float(baseline[index]),
+            )
+            for index, (region, own) in enumerate(parcels.items())
+        ]
+
+    def by_parcel(self, atlas: Atlas) -> list[ParcelScore]:
+        r, q = known_mean(self.scores.r, axis=0), q_values(self.p)
+        baseline = known_mean(self.baseline.r, axis=0) if self.baseline else None
+        return [
+            ParcelScore(
+                int(index),
+                atlas.names[index],
+                float(r[index]),
+                None if baseline is None else float(baseline[index]),
+                float(self.p[index]),
+                float(q[index]),
+            )
+            for index in np.flatnonzero(~np.isnan(self.p))
+        ]
 
 
 def score(
@@ -59,56 +176,28 @@ def score(
     by_parcels: bool = False,
     executor: Executor = on_ray,
 ) -> Scored:
-    study = Study.load(workspace)
+    study, atlas = Study.load(workspace), Atlas.load(workspace)
     split = study.predicted_split(split_name)
-    scorer = Scorer.of(workspace, study, split, by_parcels)
-    # What was not predicted scores zero.
-    predictions = np.nan_to_num(predict(workspace, study, split, member))
-    scores = scorer.score(predictions)
-    p = shift_p(predictions, scorer.responses, scorer.timeline)
-    q = q_values(p)
-
-    baseline: Scores | None = None
-    try:
-        predictions, statistics = predict_baseline(workspace, study, split, executor)
-        baseline, note = scorer.score(predictions), None
-    except NoBaseline as why:
-        statistics, note = [], str(why)
-
-    columns = {"r": scores.r, "parcel_p": p, "parcel_q": q}
+    scoring = Scoring.of(workspace, study, split, member, by_parcels, executor)
+    scorer, scores, baseline = scoring.scorer, scoring.scores, scoring.baseline
+    columns = {"r": scores.r, "parcel_p": scoring.p, "parcel_q": q_values(scoring.p)}
     columns["baseline_r"] = baseline.r if baseline else np.full(study.parcels, np.nan)
     name = f"score-{split.name}" + (f"-of-{member}" if member else "")
-    subjects = np.flatnonzero(~np.isnan(scores.draws[0]))
     return Scored(
         split=split.name,
         member=member,
         r=scorer.interval(scores),
         baseline_r=scorer.interval(baseline) if baseline else None,
         above_baseline=scorer.interval(scores - baseline) if baseline else None,
-        baseline_statistics=statistics,
-        baseline_note=note,
+        baseline_statistics=scoring.baseline_statistics,
+        baseline_note=scoring.baseline_note,
         resampled=scorer.resampled,
         used_for_choices=split.name == VALIDATION,
-        significant_parcels=int((q <= FALSE_DISCOVERY_RATE).sum()),
-        by_subject=[
-            SubjectScore(
-                study.subjects[index],
-                scorer.bootstrap.over_blocks(scores.draws[:, index]),
-                float(baseline.draws[0, index]) if baseline else None,
-            )
-            for index in subjects
-        ],
-        by_parcel=[
-            ParcelScore(
-                int(index),
-                float(known_mean(scores.r[:, index], axis=0)),
-                float(known_mean(baseline.r[:, index], axis=0)) if baseline else None,
-                float(p[index]),
-                float(q[index]),
-            )
-            for index in np.flatnonzero(~np.isnan(p))
-        ],
-        unscored_parcels=int(np.isnan(scores.r[subjects]).sum()),
+        significant_parcels=scoring.significant_parcels,
+        by_subject=scoring.by_subject(),
+        by_region=scoring.by_region(atlas),
+        by_parcel=scoring.by_parcel(atlas),
+        unscored_parcels=scoring.unscored_parcels,
         table=store_table(workspace, study, name, by_subject_and_parcel(study, columns)),
         simulated=study.simulated,
     )

@@ -6,12 +6,15 @@ from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from factory.cli import intervals, text
+from factory.cli.analyze.telling import tell
 from factory.cli.command import Group, Result, add_command, open_workspace
 
 if TYPE_CHECKING:
     from factory.analysis.score import Scored
+    from factory.cli.analyze.telling import Passages
 
 _SHOWN_PARCELS = 6
+_SHOWN_REGIONS = 20
 
 
 def add_to(group: Group) -> None:
@@ -22,15 +25,17 @@ def add_to(group: Group) -> None:
 
 
 def score(arguments: Namespace) -> Result:
+    from factory.analysis.findings import ENSEMBLE
     from factory.analysis.score import score
 
-    scored = score(
-        open_workspace(arguments), arguments.split, arguments.member, arguments.parcel_bootstrap
-    )
-    return Result(intervals.fields(scored), _describe(scored))
+    workspace, member = open_workspace(arguments), arguments.member
+    result = score(workspace, arguments.split, member, arguments.parcel_bootstrap)
+    title = f"The score of {member or ENSEMBLE} on {result.split}"
+    rests_on = [] if member else [ENSEMBLE]
+    return tell(workspace, result, "score", title, _describe(result), [member], rests_on)
 
 
-def _describe(result: Scored) -> str:
+def _describe(result: Scored) -> Passages:
     rows = [("", f"{result.split} r"), (result.member or "ensemble", intervals.show(result.r))]
     if result.baseline_r and result.above_baseline:
         rows.append(("baseline", intervals.show(result.baseline_r)))
@@ -40,19 +45,25 @@ def _describe(result: Scored) -> str:
         (one.subject, intervals.show(one.r), text.score(one.baseline_r))
         for one in result.by_subject
     ]
+    by_region = sorted(result.by_region, key=lambda one: -one.r.value)
+    regions = [("best regions" if by_region[_SHOWN_REGIONS:] else "region", "r", beside)] + [
+        (one.region, intervals.show(one.r), text.score(one.baseline_r))
+        for one in by_region[:_SHOWN_REGIONS]
+    ]
     best = sorted(result.by_parcel, key=lambda one: -one.r)[:_SHOWN_PARCELS]
     parcels = [("best parcels", "r", "q", beside)] + [
-        (str(one.parcel), text.score(one.r), f"{one.q:.4f}", text.score(one.baseline_r))
-        for one in best
+        (one.name, text.score(one.r), f"{one.q:.4f}", text.score(one.baseline_r)) for one in best
     ]
     choices = (
         "A member that was picked by this score looks too good."
         if result.member
         else "It fits the ensemble's weights, so the score is out of fold."
     )
-    return text.lines(
-        result.simulated and text.SIMULATED,
-        "\n\n".join([text.table(subjects), text.table(parcels), text.table(rows)]),
+    return [
+        subjects,
+        bool(by_region) and regions,
+        parcels,
+        rows,
         intervals.note(result.resampled),
         result.baseline_note
         or f"The baseline is a ridge on {', '.join(result.baseline_statistics)}.",
@@ -60,5 +71,4 @@ def _describe(result: Scored) -> str:
         f"{text.count(len(result.by_parcel), 'parcel')}.",
         result.used_for_choices and f"This split is used for choices. {choices}",
         text.unscored(result.unscored_parcels),
-        f"Table: {result.table}",
-    )
+    ]

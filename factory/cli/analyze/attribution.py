@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 from factory.cli import intervals, text
 from factory.cli.analyze import options
+from factory.cli.analyze.telling import tell
 from factory.cli.command import Group, Result, add_command, open_workspace
 
 if TYPE_CHECKING:
     from factory.analysis.attribution import Attributed, Attribution, Region
+    from factory.cli.analyze.telling import Passages
 
 _MOST_REGIONS = 20
 
@@ -30,17 +32,16 @@ def add_to(kinds: Group) -> None:
 def attribution(arguments: Namespace) -> Result:
     from factory.analysis.attribution import attribution
 
+    workspace = open_workspace(arguments)
     result = attribution(
-        open_workspace(arguments),
-        arguments.member,
-        arguments.split,
-        arguments.chunk_s,
-        arguments.regions,
+        workspace, arguments.member, arguments.split, arguments.chunk_s, arguments.regions
     )
-    return Result(intervals.fields(result), _describe(result))
+    names = [one.name for one in result.members]
+    title = f"What each stream supplies to {names[-1]}, on {result.split}"
+    return tell(workspace, result, "attribution", title, _describe(result), names)
 
 
-def _describe(result: Attribution) -> str:
+def _describe(result: Attribution) -> Passages:
     chunks_s = list(dict.fromkeys(one.chunk_s for one in result.members))
     tables = [
         _overall(
@@ -51,23 +52,20 @@ def _describe(result: Attribution) -> str:
     last = [one for one in result.members if one.chunk_s == chunks_s[0]][-1]
     if regions := last.by_region[:_MOST_REGIONS]:
         header = f"{last.name}, {last.chunk_s} s", *_cells(regions[0], "")
-        tables.append(
-            text.table([header, *((one.name, *_cells(one, "").values()) for one in regions)])
-        )
+        tables.append([header, *((one.name, *_cells(one, "").values()) for one in regions)])
     hidden = len(last.by_region) - len(regions)
-    return text.lines(
-        result.simulated and text.SIMULATED,
+    return [
         "Shares of the prediction. With no stream, it has only the tokens' number and times.",
-        "\n\n".join(tables),
+        *tables,
         intervals.note(result.resampled),
-        f"Table{f', with {hidden} more regions' * bool(hidden)}: {result.table}",
-    )
+        bool(hidden) and f"The table has {text.count(hidden, 'more region')}.",
+    ]
 
 
-def _overall(columns: list[Attributed], result: Attribution) -> str:
+def _overall(columns: list[Attributed], result: Attribution) -> list[tuple[str, ...]]:
     cells = [_cells(one.overall, "+" * (one in result.gains)) for one in columns]
     rows = [(name, *(own.get(name, "") for own in cells)) for name in cells[-1]]
-    return text.table([(f"{columns[0].chunk_s} s chunks", *(one.name for one in columns)), *rows])
+    return [(f"{columns[0].chunk_s} s chunks", *(one.name for one in columns)), *rows]
 
 
 def _cells(region: Region, sign: str) -> dict[str, str]:

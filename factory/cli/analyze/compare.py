@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from factory.cli import intervals, overrides, text
+from factory.cli.analyze.telling import tell
 from factory.cli.command import Group, Result, add_command, open_workspace
 from factory.errors import InputError
 
 if TYPE_CHECKING:
     from factory.analysis.compare import Compared
+    from factory.cli.analyze.telling import Passages
 
 _MOST_DIFFERENCES = 10
 
@@ -26,6 +29,7 @@ def add_to(kinds: Group) -> None:
 
 def compare(arguments: Namespace) -> Result:
     from factory.analysis.compare import Pool, compare
+    from factory.analysis.findings import POOL
     from factory.pool.grids import read_pool
 
     pool = None
@@ -34,13 +38,18 @@ def compare(arguments: Namespace) -> Result:
         pool = Pool(arguments.pool, {member.id for member in members})
     elif arguments.overrides:
         raise InputError("--set changes the keys of a pool. Name one with --pool.")
-    compared = compare(
-        open_workspace(arguments), arguments.by, arguments.split, arguments.parcel_bootstrap, pool
-    )
-    return Result(intervals.fields(compared), _describe(compared))
+    workspace = open_workspace(arguments)
+    result = compare(workspace, arguments.by, arguments.split, arguments.parcel_bootstrap, pool)
+    title = f"Members compared by {result.by}, on {result.split}"
+    if pool is None:
+        return tell(workspace, result, "compare", title, _describe(result), rests_on=[POOL])
+    # Those that are not trained yet count too, as they will change the result.
+    names = [member.name for member in members]
+    title += f", in {Path(pool.name).stem}"
+    return tell(workspace, result, "compare", title, _describe(result), names)
 
 
-def _describe(result: Compared) -> str:
+def _describe(result: Compared) -> Passages:
     refitted = any(one.r_before_refit is not None for one in result.groups)
     groups = [(result.by, "members", f"{result.split} r", "before the re-fit" * refitted)] + [
         (_value(one.value), str(one.members), intervals.show(one.r), text.score(one.r_before_refit))
@@ -62,17 +71,17 @@ def _describe(result: Compared) -> str:
     if result.seed_threshold is not None:
         seeds = f"Seeds resolve differences above {result.seed_threshold:.5f}."
     hidden = len(result.differences) - len(shown)
-    return text.lines(
-        result.simulated and text.SIMULATED,
-        "\n\n".join(map(text.table, [groups, differences])),
+    return [
+        groups,
+        differences,
         intervals.note(result.resampled),
         seeds,
         bool(result.unpaired_members)
         and f"Left out for want of a partner: {text.count(result.unpaired_members, 'member')}.",
         bool(result.untrained_members)
         and f"Not trained yet: {text.count(result.untrained_members, 'member')} of the pool.",
-        f"Table{f', with {hidden} more comparisons' * bool(hidden)}: {result.table}",
-    )
+        bool(hidden) and f"The table has {text.count(hidden, 'more comparison')}.",
+    ]
 
 
 def _value(value: Any) -> str:

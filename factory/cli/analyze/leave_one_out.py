@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 from factory.cli import intervals, text
 from factory.cli.analyze import options
+from factory.cli.analyze.telling import tell
 from factory.cli.command import Group, Result, add_command, amount, open_workspace
 from factory.pool.options import Options
 
 if TYPE_CHECKING:
     from factory.analysis.leave_one_out import LeftOut
+    from factory.cli.analyze.telling import Passages
 
 
 def add_to(kinds: Group) -> None:
@@ -33,17 +35,16 @@ def add_to(kinds: Group) -> None:
 def leave_one_out(arguments: Namespace) -> Result:
     from factory.analysis.leave_one_out import leave_one_out
 
+    workspace = open_workspace(arguments)
     result = leave_one_out(
-        open_workspace(arguments),
-        arguments.member,
-        arguments.groups,
-        arguments.minutes,
-        arguments.tower_cache_gb,
+        workspace, arguments.member, arguments.groups, arguments.minutes, arguments.tower_cache_gb
     )
-    return Result(intervals.fields(result), _describe(result))
+    title = f"The adapter of {result.member}, on people whom it never saw"
+    names = [result.member, result.frozen_member]
+    return tell(workspace, result, "leave-one-out", title, _describe(result), names)
 
 
-def _describe(result: LeftOut) -> str:
+def _describe(result: LeftOut) -> Passages:
     scores = {
         "none": (result.frozen_r, None),
         "from the other subjects": (result.left_out_r, result.left_out_gain),
@@ -61,15 +62,13 @@ def _describe(result: LeftOut) -> str:
         share = "The gain is not reliably above zero, so there is no share of it to give."
     else:
         share = "For the share of the gain, launch the same recipe with the adapter none."
-    return text.lines(
-        result.simulated and text.SIMULATED,
+    return [
         f"{text.plain(result.member)}, trained again without each of {len(result.groups)} "
         f"{'groups of ' * any(len(own) > 1 for own in result.groups)}subjects:",
-        text.table(rows),
+        rows,
         f"Being left out changes r by {intervals.show(result.left_out_less_everyone, '+.4f')}.",
         share,
         "\nWith the others' adapter and a few minutes of the subject's data:",
-        options.describe_minutes(result.group_r, result.by_minutes),
+        *options.describe_minutes(result.group_r, result.by_minutes),
         intervals.note(result.resampled),
-        f"Table: {result.table}",
-    )
+    ]

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 from factory.cli import intervals, text
 from factory.cli.analyze import options
+from factory.cli.analyze.telling import tell
 from factory.cli.command import Group, Result, add_command, open_workspace
 
 if TYPE_CHECKING:
     from factory.analysis.new_subject import NewSubjects
+    from factory.cli.analyze.telling import Passages
 
 
 def add_to(kinds: Group) -> None:
@@ -29,17 +31,18 @@ def new_subject(arguments: Namespace) -> Result:
 
     workspace, other = open_workspace(arguments), Workspace.open(arguments.to)
     result = new_subjects(workspace, other, arguments.member, arguments.minutes, arguments.out)
-    return Result(intervals.fields(result), _describe(result))
+    title = f"{result.member}, fitted to the people in {other.root.name}"
+    out = f"Predictions: {result.out}" if result.out else ""
+    return tell(
+        workspace, result, "new-subject", title, _describe(result), [result.member], footnote=out
+    )
 
 
-def _describe(result: NewSubjects) -> str:
-    return text.lines(
-        result.simulated and text.SIMULATED,
+def _describe(result: NewSubjects) -> Passages:
+    return [
         f"Validation r of {text.plain(result.member)} for "
         f"{text.count(result.subjects, 'new subject')}.",
-        options.describe_minutes(result.group_r, result.by_minutes),
+        *options.describe_minutes(result.group_r, result.by_minutes),
         intervals.note(result.resampled),
         options.describe_caveats(result.caveats),
-        bool(result.out) and f"Predictions: {result.out}",
-        f"Table: {result.table}",
-    )
+    ]

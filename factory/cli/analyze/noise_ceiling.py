@@ -6,10 +6,12 @@ from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from factory.cli import intervals, text
+from factory.cli.analyze.telling import tell
 from factory.cli.command import Group, Result, add_command, open_workspace
 
 if TYPE_CHECKING:
     from factory.analysis.ceiling import CeilingSummary
+    from factory.cli.analyze.telling import Passages
 
 
 def add_to(kinds: Group) -> None:
@@ -21,13 +23,13 @@ def add_to(kinds: Group) -> None:
 def noise_ceiling(arguments: Namespace) -> Result:
     from factory.analysis.ceiling import summarize_ceiling
 
-    summary = summarize_ceiling(
-        open_workspace(arguments), arguments.split, arguments.between_subjects
-    )
-    return Result(intervals.fields(summary), _describe(summary))
+    workspace = open_workspace(arguments)
+    result = summarize_ceiling(workspace, arguments.split, arguments.between_subjects)
+    title = f"The noise ceiling of {result.split}"
+    return tell(workspace, result, "noise-ceiling", title, _describe(result))
 
 
-def _describe(result: CeilingSummary) -> str:
+def _describe(result: CeilingSummary) -> Passages:
     estimates = {
         "for one recording, as scores are": result.ceiling,
         "for the mean of the repeats": result.averaged,
@@ -36,13 +38,11 @@ def _describe(result: CeilingSummary) -> str:
     }
     rows = [(name, intervals.show(one)) for name, one in estimates.items() if one]
     source = "from the repeats of" if result.from_repeats else "between"
-    return text.lines(
-        result.simulated and text.SIMULATED,
+    return [
         f"Noise ceiling of the split {text.plain(result.split)}, {source} "
         f"{text.count(result.subjects, 'subject')}:",
-        bool(rows) and text.table(rows),
+        bool(rows) and [("", "r"), *rows],
         bool(rows) and intervals.note(result.resampled),
         f"It is reliably above zero in {result.reliable_parcels:,} of "
         f"{text.count(result.parcels, 'parcel')}, and only those count.",
-        f"Table: {result.table}",
-    )
+    ]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from factory.analysis.bootstrap import Interval
     from factory.analysis.elsewhere import Caveats
     from factory.analysis.few_minutes import AfterMinutes
+    from factory.analysis.findings import Passage
 
 
 def path(argument: str) -> Path:
@@ -44,7 +45,7 @@ def add_minutes(kind: ArgumentParser) -> None:
     )
 
 
-def describe_minutes(group_r: Interval, by_minutes: Sequence[AfterMinutes]) -> str:
+def describe_minutes(group_r: Interval, by_minutes: Sequence[AfterMinutes]) -> list[Passage]:
     rows = [("minutes", "own data alone", "shrunk toward the group", "shrunk - group")] + [
         (
             f"{one.minutes:.3g}",
@@ -54,7 +55,7 @@ def describe_minutes(group_r: Interval, by_minutes: Sequence[AfterMinutes]) -> s
         )
         for one in by_minutes
     ]
-    return f"The group's maps alone give r = {intervals.show(group_r)}.\n{text.table(rows)}"
+    return [f"The group's maps alone give r = {intervals.show(group_r)}.", rows]
 
 
 def describe_caveats(caveats: Caveats) -> str:

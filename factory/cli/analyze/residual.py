@@ -6,10 +6,12 @@ from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from factory.cli import intervals, text
+from factory.cli.analyze.telling import tell
 from factory.cli.command import Group, Result, add_command, open_workspace
 
 if TYPE_CHECKING:
     from factory.analysis.residual import Band, Residual
+    from factory.cli.analyze.telling import Passages
 
 
 def add_to(kinds: Group) -> None:
@@ -18,13 +20,17 @@ def add_to(kinds: Group) -> None:
 
 
 def residual(arguments: Namespace) -> Result:
+    from factory.analysis.findings import POOL
     from factory.analysis.residual import residual
 
-    found = residual(open_workspace(arguments), arguments.member)
-    return Result(intervals.fields(found), _describe(found))
+    workspace, member = open_workspace(arguments), arguments.member
+    result = residual(workspace, member)
+    title = f"What {member or 'the pool'} leaves unexplained"
+    rests_on = [] if member else [POOL]
+    return tell(workspace, result, "residual", title, _describe(result), [member], rests_on)
 
 
-def _describe(result: Residual) -> str:
+def _describe(result: Residual) -> Passages:
     who = result.member or f"The uniform mean of {text.count(result.members, 'member')}"
     bands = [("period", "share of the residual", "unexplained")] + [
         (_period(band), _percent(band.share), _percent(band.unexplained))
@@ -39,18 +45,16 @@ def _describe(result: Residual) -> str:
             f"A ridge on {', '.join(result.statistics)} predicts the residual out of fold with "
             f"r = {intervals.show(result.low_level_r)}."
         )
-    return text.lines(
-        result.simulated and text.SIMULATED,
+    return [
         f"{text.plain(who)} leaves {intervals.show(result.unexplained, '.1%')} of the covariance "
         "between subjects unexplained.",
         intervals.note(result.resampled),
         not result.shared_is_reliable
         and "That covariance is not reliably above zero, so this share means little.",
-        text.table(bands),
+        bands,
         bool(components) and f"Share in the first spatial components: {', '.join(components)}.",
         low_level,
-        f"Table: {result.table}",
-    )
+    ]
 
 
 def _period(band: Band) -> str:

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 from factory.cli import intervals, text
 from factory.cli.analyze import options
+from factory.cli.analyze.telling import tell
 from factory.cli.command import Group, Result, add_command, open_workspace
 
 if TYPE_CHECKING:
     from factory.analysis.transfer import Transfer, Transferred
+    from factory.cli.analyze.telling import Passages
 
 
 def add_to(kinds: Group) -> None:
@@ -24,13 +26,14 @@ def transfer(arguments: Namespace) -> Result:
     from factory.analysis.transfer import transfer
     from factory.workspace import Workspace
 
-    result = transfer(
-        open_workspace(arguments), Workspace.open(arguments.to), arguments.member, arguments.split
-    )
-    return Result(intervals.fields(result), _describe(result))
+    workspace, other = open_workspace(arguments), Workspace.open(arguments.to)
+    result = transfer(workspace, other, arguments.member, arguments.split)
+    names = [one.name for one in result.members]
+    title = f"{names[-1]}, unchanged, on the study in {other.root.name}"
+    return tell(workspace, result, "transfer", title, _describe(result), names)
 
 
-def _describe(result: Transfer) -> str:
+def _describe(result: Transfer) -> Passages:
     first = result.members[0]
     header = (
         "",
@@ -47,16 +50,14 @@ def _describe(result: Transfer) -> str:
             f"The noise ceiling is {source}, in the {result.reliable_parcels:,} of "
             f"{text.count(result.parcels, 'parcel')} where it is reliable."
         )
-    return text.lines(
-        result.simulated and text.SIMULATED,
+    return [
         f"Mean maps from a TR of {result.trained_tr_s:g} s, on the split "
         f"{text.plain(result.split)} of a study with a TR of {result.tr_s:g} s:",
-        text.table([*rows, _row(result.gain, "+")] if result.gain else rows),
+        [*rows, _row(result.gain, "+")] if result.gain else rows,
         intervals.note(result.resampled),
         ceiling,
         options.describe_caveats(result.caveats),
-        f"Table: {result.table}",
-    )
+    ]
 
 
 def _row(one: Transferred, sign: str) -> tuple[str, ...]:
