@@ -17,6 +17,7 @@ from factory.cli import (
     launch,
     predict,
     prepare,
+    report,
     score,
     screen,
     status,
@@ -44,6 +45,7 @@ def build_parser() -> ArgumentParser:
         ensemble,
         score,
         analyze,
+        report,
         predict,
         export,
     ):

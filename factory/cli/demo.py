@@ -1,10 +1,8 @@
 """`factory demo`."""
 
-import shlex
 from argparse import Namespace
-from dataclasses import replace
 
-from factory.cli import ensemble
+from factory.cli import ensemble, report
 from factory.cli.command import Group, Result, add_command, open_workspace
 
 
@@ -14,8 +12,10 @@ def add_to(group: Group) -> None:
 
 def demo(arguments: Namespace) -> Result:
     from factory.demo.run import run_demo
+    from factory.report.build import write_report
 
     summary = run_demo(arguments.workspace)
-    result = ensemble.beside_baseline(open_workspace(arguments), summary)
-    command = f"factory status --workspace {shlex.quote(str(arguments.workspace))}"
-    return replace(result, text=f"{result.text}\nSee every member with `{command}`.")
+    workspace = open_workspace(arguments)
+    result, reported = ensemble.beside_baseline(workspace, summary), write_report(workspace)
+    fields = result.fields | {"report": reported.out}
+    return Result(fields, f"{result.text}\n\n{report.describe(reported)}")

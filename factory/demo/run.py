@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from factory.cluster import ray_cluster
+from factory.demo.atlas import add_atlas
 from factory.demo.simulate import DEMO, simulate
 from factory.ensemble.build import build_ensemble
 from factory.ensemble.summary import Summary
@@ -27,7 +28,9 @@ def run_demo(root: Path) -> Summary:
             file=sys.stderr,
         )
         with tempfile.TemporaryDirectory() as folder:
-            prepare(simulate(Path(folder), DEMO), root)
+            study_file = simulate(Path(folder), DEMO)
+            add_atlas(study_file)
+            prepare(study_file, root)
         workspace = Workspace.open(root)
         print("2/3 Training the pool.", file=sys.stderr)
         launched = launch_pool(workspace, "demo", Options())

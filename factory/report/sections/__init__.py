@@ -1,0 +1,1 @@
+"""Each file turns what is stored into sections of the page."""

@@ -1,0 +1,144 @@
+"""What adapters add: each adapted member against the frozen one that is like it in all else."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass
+from functools import partial
+
+from factory.analysis.bootstrap import Interval
+from factory.analysis.compare import _scores as kept_scores
+from factory.analysis.pairs import find_pairs
+from factory.analysis.scorer import Scores
+from factory.analysis.sums import known_mean
+from factory.bars import with_progress
+from factory.predictions import StoredMember
+from factory.recipe import Recipe
+from factory.report import drawing
+from factory.report.parts import (
+    Chart,
+    Note,
+    Part,
+    Section,
+    Table,
+    counted,
+    estimate,
+    in_words,
+    number,
+)
+from factory.report.sources import Sources, by_backbone
+from factory.study.model import VALIDATION
+
+_THREADS = 4  # Each holds one member's predictions.
+
+Twins = list[tuple[StoredMember, StoredMember]]  # frozen, then adapted
+
+
+@dataclass(frozen=True)
+class _Row:
+    backbone: str
+    adapter: str
+    pairs: int
+    frozen: Interval
+    adapted: Interval
+    gain: Interval
+
+
+def adaptation(sources: Sources) -> Section:
+    title = "Frozen against adapted"
+    if not any(member.recipe for member in sources.members):
+        return Section(title, [])
+    groups = dict(_twins(sources.members))
+    if not groups:
+        lack = (
+            "No two members differ only in having an adapter. To compare them, launch a pool "
+            "that lists none among its adapters."
+        )
+        return Section(title, [Note(lack)])
+
+    scorer = sources.validation.scorer
+    needed = {one.id: one for twins in groups.values() for pair in twins for one in pair}
+    score = partial(kept_scores, sources.workspace, scorer, VALIDATION)
+    with ThreadPoolExecutor(_THREADS) as threads:
+        scored = with_progress("Scoring members", threads.map(score, needed.values()), len(needed))
+        scores = dict(zip(needed, scored, strict=True))
+
+    def means(twins: Twins) -> tuple[Scores, Scores, Scores]:
+        frozen, adapted = (Scores.mean([scores[pair[at].id] for pair in twins]) for at in (0, 1))
+        return frozen, adapted, adapted - frozen
+
+    rows = [_Row(*key, len(own), *map(scorer.interval, means(own))) for key, own in groups.items()]
+    rows.sort(key=lambda row: -row.adapted.value)
+    # An adapter on random weights is a control, which would only blur the others' mean.
+    every = [pair for twins in groups.values() for pair in twins]
+    every = [pair for pair in every if Recipe(**pair[0].recipe or {}).weights_seed is None] or every
+    gain = means(every)[2]
+    overall = scorer.interval(gain)
+    verdict = "" if overall.excludes_zero else ", which these recordings cannot tell from zero"
+    cells = [
+        (
+            row.backbone,
+            row.adapter,
+            number(row.pairs, ","),
+            number(row.frozen.value),
+            number(row.adapted.value),
+            estimate(row.gain, "+.4f"),
+        )
+        for row in rows
+    ]
+    parts: list[Part] = [
+        f"Over {counted(len(every), 'pair')} of members that differ only in having an adapter, "
+        f"adapting changes validation r by {in_words(overall, '+.4f')}{verdict}.",
+        _chart(rows, scorer.resampled),
+        Table(("backbone", "adapter", "pairs", "frozen r", "adapted r", "gain"), cells),
+        sources.mapper.chart(
+            "adapter-gain",
+            "Where adapting helps",
+            "Validation r of adapted less frozen members, as a mean over pairs and subjects.",
+            {"adapted − frozen": known_mean(gain.r, axis=0)},
+            "gain in r",
+            "RdBu_r",
+        ),
+    ]
+    return Section(title, parts)
+
+
+def _twins(members: list[StoredMember]) -> Iterator[tuple[tuple[str, str], Twins]]:
+    """By backbone and adapter."""
+    for backbone, places in by_backbone(members).items():
+        recipes = {at: Recipe(**recipe) for at in places if (recipe := members[at].recipe)}
+        # Training on shifted targets is a control, and no attempt to adapt.
+        recipes = {at: recipe for at, recipe in recipes.items() if not recipe.shift_targets}
+        # Members with one recipe had different weights under one name, so their twins are unknown.
+        alike = [*recipes.values()]
+        own = [at for at, recipe in recipes.items() if alike.count(recipe) == 1]
+        for (first, adapter), pairs in find_pairs([recipes[at] for at in own], "adapter").items():
+            if first == "none":
+                yield (backbone, adapter), [(members[own[a]], members[own[b]]) for a, b in pairs]
+
+
+def _chart(rows: list[_Row], resampled: str) -> Chart:
+    figure = drawing.new_figure(0.85 + drawing.ROW_IN * len(rows))
+    both, gains = figure.subplots(1, 2, sharey=True)
+    frozen, adapted = [row.frozen.value for row in rows], [row.adapted.value for row in rows]
+    both.hlines(range(len(rows)), frozen, adapted, color=drawing.FAINT, linewidth=2.5)
+    entries = [
+        ("frozen", drawing.draw_points(both, frozen, drawing.GREY)),
+        ("adapted", drawing.draw_points(both, adapted, drawing.BLUE)),
+        ("gain", drawing.draw_intervals(gains, [row.gain for row in rows], drawing.ORANGE)),
+    ]
+    several = len({row.adapter for row in rows}) > 1
+    for axes, label in [(both, "validation r"), (gains, "adapted − frozen")]:
+        drawing.name_rows(axes, [row.backbone + f", {row.adapter}" * several for row in rows])
+        axes.set_xlabel(label)
+        axes.margins(x=0.1)
+        axes.locator_params(axis="x", nbins=5)
+    drawing.legend(figure, entries)
+    numbers = [
+        ("backbone", "adapter", "pairs", "frozen_r", "adapted_r", "gain", "low", "high"),
+        *(
+            (row.backbone, row.adapter, row.pairs, *r, *astuple(row.gain))
+            for row, *r in zip(rows, frozen, adapted, strict=True)
+        ),
+    ]
+    caption = f"Means over pairs. Lines on the right are paired 95% intervals, over {resampled}."
+    return Chart("frozen-and-adapted", "By backbone", caption, figure, numbers)

@@ -1,0 +1,119 @@
+"""What the pool's size and its diversity are worth."""
+
+import numpy as np
+from matplotlib.ticker import NullLocator
+
+from factory.analysis.bootstrap import Interval
+from factory.ensemble.blocks import Blocks
+from factory.ensemble.fit import Fit
+from factory.ensemble.folds import make_folds
+from factory.ensemble.scaling import LEAST_FOR_CURVE, Scaling
+from factory.report import drawing
+from factory.report.parts import Chart, Heading, Note, Part, Table, in_words, number
+from factory.report.sources import Sources, backbone_of, by_backbone
+
+_MOST_NAMED = 9
+
+
+def scaling(sources: Sources) -> list[Part]:
+    heading = Heading("Would more members help?")
+    if not sources.summary["scaling"]:
+        return [heading, f"A scaling curve needs at least {LEAST_FOR_CURVE} members."]
+    curve = Scaling(**sources.summary["scaling"])
+
+    def fitted(sizes: np.ndarray) -> np.ndarray:
+        return curve.m_inf - curve.A * sizes**-curve.b
+
+    def told(name: str, form: str) -> str:
+        return in_words(Interval(getattr(curve, name), *curve.intervals[name]), form)
+
+    figure = drawing.new_figure(2.5)
+    axes, most = figure.subplots(), max(curve.sizes)
+    within, beyond = np.geomspace(1, most), np.geomspace(most, 2 * most)
+    entries = [
+        ("measured", axes.plot(curve.sizes, curve.r, "o", color=drawing.BLUE, zorder=3)[0]),
+        ("fitted", axes.plot(within, fitted(within), color=drawing.BLUE, alpha=0.5)[0]),
+        ("projected", axes.plot(beyond, fitted(beyond), "--", color=drawing.ORANGE)[0]),
+    ]
+    axes.set(xscale="log", xlabel="members", ylabel="validation r, out of fold")
+    axes.set_xticks([*curve.sizes, 2 * most], map(str, [*curve.sizes, 2 * most]))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.grid(axis="y")
+    drawing.legend(figure, entries)
+    limit = "The score has not levelled off, so this pool cannot show its limit."
+    caption = "Each point is the mean over random sets of members. The curve is r(n) = m − A / nᵇ."
+    if curve.levels_off:
+        caption += f" A is {told('A', '.4f')}, and b is {told('b', '.2f')}."
+        limit = f"The curve's projected limit, m, is r = {told('m_inf', '.4f')}."
+    numbers = [
+        ("members", "r", "fitted_r"),
+        *zip(curve.sizes, curve.r, fitted(np.array(curve.sizes, float)), strict=True),
+    ]
+    return [
+        heading,
+        "Twice as many members like these are projected to change r by "
+        f"{told('doubling_gain', '+.4f')}. {limit}",
+        Chart("scaling", "The scaling curve", caption, figure, numbers),
+    ]
+
+
+def diversity(sources: Sources) -> list[Part]:
+    found = sources.summary["diversity"]
+    sentences = [
+        "Members help each other when their errors differ. The mean diversity of two members is "
+        f"{found['mean']:.4f}."
+    ]
+    if fit := found["regression"]:
+        sentences.append(
+            f"Among {fit['subsets']} random sets of {fit['size']} members, their mean r explains "
+            f"{fit['explained_by_quality']:.0%} of the variance in the ensembles' scores. With "
+            f"their diversity it explains {fit['explained']:.0%}."
+        )
+    parts: list[Part] = [Heading("Quality against diversity"), " ".join(sentences), _each(sources)]
+    rows = [
+        (name, number(own["diversity"], ".4f"), number(own["doubling_gain"], "+.4f"))
+        for name, own in found["sources"].items()
+    ]
+    header = "members that differ in", "diversity", "projected gain, if doubled that way"
+    return [*parts, Table(header, rows, sortable=False)] if rows else parts
+
+
+def _each(sources: Sources) -> Part:
+    assert sources.ensemble
+    members, study = sources.ensemble.members, sources.study
+    blocks = Blocks(sources.workspace, study, members, make_folds(study, sources.summary["folds"]))
+    selected = sources.summary["selected"]
+    if not blocks.entry("fit").exists():
+        options = f" --select {len(selected)}" * bool(selected) + f" --folds {blocks.folds.count}"
+        lack = "Each member's diversity is in the ensemble's working files, which are gone or old."
+        return Note(lack, f"ensemble{options}")
+    pairs = Fit.load(blocks).diversity
+    x = (pairs.sum(axis=1) - pairs.diagonal()) / (len(members) - 1)
+    y = np.array([member.validation_r for member in members])
+    is_selected = np.isin([member.name for member in members], selected)
+
+    groups = by_backbone(members)
+    if len(groups) == 1 and len(members) <= _MOST_NAMED:
+        groups = {member.name: [at] for at, member in enumerate(members)}
+    figure = drawing.new_figure(max(2.9, 0.17 * len(groups) + 0.5))
+    axes, entries = figure.subplots(), []
+    for name, (colour, marker) in drawing.marks([*groups]).items():
+        own = groups[name]
+        size = 4.5 if len(members) < 50 else 3
+        entries.append((name, axes.plot(x[own], y[own], marker, color=colour, ms=size, mew=0)[0]))
+    if selected:
+        (rings,) = axes.plot(x[is_selected], y[is_selected], "ko", ms=9, mfc="none", mew=0.7)
+        entries.append(("selected", rings))
+    axes.set(xlabel="mean diversity from the other members", ylabel="validation r alone")
+    axes.margins(0.08)
+    axes.grid()
+    drawing.legend(figure, entries, beside=True)
+    numbers = [
+        ("member", "backbone", "r", "diversity", "selected"),
+        *(
+            (member.name, backbone_of(member), y[at], x[at], bool(is_selected[at]))
+            for at, member in enumerate(members)
+        ),
+    ]
+    caption = "The most useful are high and to the right. Diversity is from a sample of parcels."
+    return Chart("quality-and-diversity", "Each member", caption, figure, numbers)

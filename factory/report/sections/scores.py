@@ -1,0 +1,175 @@
+"""How well each split is predicted: in all, on the cortex, by subject and by region."""
+
+from collections.abc import Sequence
+from dataclasses import astuple
+
+from factory.analysis.bootstrap import Interval
+from factory.analysis.score import Scoring
+from factory.analysis.shifts import FALSE_DISCOVERY_RATE
+from factory.analysis.sums import known_mean
+from factory.errors import InputError
+from factory.report import drawing
+from factory.report.parts import (
+    Cell,
+    Chart,
+    Figures,
+    Heading,
+    Note,
+    Part,
+    Section,
+    Table,
+    counted,
+    estimate,
+    number,
+)
+from factory.report.sources import Sources
+from factory.study.model import VALIDATION, Split
+
+_MOST_DRAWN, _MOST_LISTED = 40, 2000
+
+Row = tuple[str, Interval, float | None]  # a name, its r and the baseline's
+
+
+def scores(sources: Sources) -> Section:
+    parts = [*_what_is_scored(sources), *_of_split(sources, sources.validation)]
+    for split in sources.study.predicted_splits:
+        if split.name != VALIDATION:
+            parts += _of_test_split(sources, split)
+    return Section("Scores", parts)
+
+
+def _what_is_scored(sources: Sources) -> list[Part]:
+    if not sources.ensemble:
+        told = f"{sources.why_no_ensemble} These are the scores of {sources.stand_in}."
+        return [Note(told, "ensemble" * (len(sources.members) > 1))]
+    kept, pool = len(sources.summary["selected"]), len(sources.ensemble.members)
+    used = f"{kept:,} of the pool's " * bool(kept) + counted(pool, "member")
+    parts: list[Part] = [
+        f"How closely the ensemble of {used} follows recordings that were held out of "
+        "training. "
+        "The score, r, is the correlation between predicted and measured responses."
+    ]
+    if later := len(sources.members) - pool:
+        parts.append(Note(f"The pool has since gained {counted(later, 'member')}.", "ensemble"))
+    return parts
+
+
+def _of_test_split(sources: Sources, split: Split) -> list[Part]:
+    try:
+        if not any(split.name in member.splits for member in sources.members):
+            raise InputError("No member has predictions for it.")
+        scoring = sources.scoring(split)
+    except InputError as why:
+        # Its advice is for a command that names a split.
+        cause = str(why).removesuffix(" Name another split.")
+        return [Heading(f"Test split: {split.name}", "not scored"), cause]
+    return _of_split(sources, scoring)
+
+
+def _of_split(sources: Sources, scoring: Scoring) -> list[Part]:
+    split, model = scoring.split.name, sources.model
+    scorer, own, baseline = scoring.scorer, scoring.scores, scoring.baseline
+    overall = {model: scorer.interval(own)}
+    maps = {model: known_mean(own.r, axis=0)}
+    if baseline:
+        overall |= {"baseline": scorer.interval(baseline), "gain": scorer.interval(own - baseline)}
+        maps["baseline"] = known_mean(baseline.r, axis=0)
+    labels = {"gain": "difference"}
+    cells = {
+        labels.get(name, f"{name} r"): estimate(one, "+.3f" if name in labels else ".3f")
+        for name, one in overall.items()
+    }
+    parcels = scoring.by_parcel(sources.atlas)
+    cells["parcels above chance"] = Cell(
+        f"{scoring.significant_parcels:,}", None, f"of {len(parcels):,}"
+    )
+    subjects = [(one.subject, one.r, one.baseline_r) for one in scoring.by_subject()]
+    regions = [(one.region, one.r, one.baseline_r) for one in scoring.by_region(sources.atlas)]
+    everyone = ("all subjects", overall[model], overall["baseline"].value if baseline else None)
+    best = sorted(parcels, key=lambda one: -one.r)[:_MOST_LISTED]
+    parts: list[Part] = [
+        Heading("Validation", "used for choices")
+        if split == VALIDATION
+        else Heading(f"Test split: {split}"),
+        Figures(cells),
+        " ".join([*_verdict(model, overall.get("gain")), _role(sources, split)]),
+        _method(scoring),
+        sources.mapper.chart(
+            f"r-{split}",
+            f"Prediction by parcel, on {split}",
+            "Each parcel's r, as a mean over subjects.",
+            maps,
+            "r between predicted and measured",
+            "inferno",
+        ),
+        *_by(sources, split, "subject", [everyone, *subjects] if subjects[1:] else subjects),
+    ]
+    # A region for each parcel would only repeat the parcels.
+    if 1 < len(regions) < len(parcels):
+        parts += _by(sources, split, "region", sorted(regions, key=lambda row: -row[1].value))
+    rows = [(one.name, number(one.r), number(one.baseline_r), number(one.q, ".4f")) for one in best]
+    caption = f"The best {len(best):,} parcels" if parcels[len(best) :] else "Each parcel's numbers"
+    return [*parts, Table(("parcel", "r", "baseline r", "q"), rows, caption, folded=True)]
+
+
+def _verdict(model: str, gain: Interval | None) -> list[str]:
+    if gain is None:
+        return []
+    if not gain.excludes_zero:
+        return [f"The {model} cannot be told from the baseline here."]
+    return [f"The {model} is reliably {'above' if gain.value > 0 else 'below'} the baseline."]
+
+
+def _role(sources: Sources, split: str) -> str:
+    if split != VALIDATION:
+        return "No weight or member on this page was chosen with these recordings."
+    if sources.ensemble:
+        return (
+            "These recordings fit the ensemble's weights, so the score is out of fold: each part "
+            "is predicted with weights from the others. Choices that you made by this score still "
+            "flatter it, and only a test split is free of that."
+        )
+    if len(sources.members) > 1:
+        return "This member was picked by this very score, so it looks too good."
+    return "If you chose its recipe by this score, it looks too good."
+
+
+def _method(scoring: Scoring) -> str:
+    statistics = ", ".join(scoring.baseline_statistics)
+    sentences = [
+        scoring.baseline_note or f"The baseline is a ridge regression on {statistics}.",
+        f"Brackets hold 95% intervals, from a bootstrap over {scoring.scorer.resampled}.",
+        f"Above chance means at a false discovery rate of {FALSE_DISCOVERY_RATE:.0%}.",
+    ]
+    if unscored := scoring.unscored_parcels:
+        sentences.append(
+            f"Left out as constant or missing, summed over subjects: {counted(unscored, 'parcel')}."
+        )
+    if lacking := int((scoring.scores.r == 0).sum()):
+        parcels = counted(lacking, "parcel")
+        sentences.append(f"Not predicted and so scored as zero, summed over subjects: {parcels}.")
+    return " ".join(sentences)
+
+
+def _by(sources: Sources, split: str, noun: str, rows: Sequence[Row]) -> list[Part]:
+    names, intervals, baselines = zip(*rows[:_MOST_DRAWN], strict=True)
+    figure = drawing.new_figure(0.8 + drawing.ROW_IN * len(names))
+    axes = figure.subplots()
+    entries = [(sources.model, drawing.draw_intervals(axes, intervals))]
+    if baselines[0] is not None:
+        entries.append(("baseline", drawing.draw_points(axes, baselines, drawing.GREY)))
+    drawing.name_rows(axes, names)
+    axes.set_xlabel(f"r on {split}")
+    drawing.legend(figure, entries)
+    caption = "Lines are 95% intervals."
+    if rows[_MOST_DRAWN:]:
+        caption += f" The table has {len(rows) - _MOST_DRAWN:,} more."
+    numbers = [
+        (noun, "r", "low", "high", "baseline_r"),
+        *((name, *astuple(r), baseline) for name, r, baseline in rows),
+    ]
+    cells = [(name, estimate(r), number(baseline)) for name, r, baseline in rows]
+    return [
+        Chart(f"{noun}s-{split}", f"Scores by {noun}, on {split}", caption, figure, numbers),
+        Table((noun, "r", "baseline r"), cells, f"Each {noun}'s numbers", folded=True),
+    ]
