@@ -80,10 +80,11 @@ class Predictor:
         if out:
             require_savable(out, model.atlas, inputs, model.workspace)
         transcript = read_words(words) if words else SILENCE
-        listens = transcribe and not words and any("text" in one.streams for one in model.terms)
-        with decoded(media) as film:
+        read = {stream for term in model.terms for stream in term.streams}
+        listens = transcribe and not words and "text" in read
+        with decoded(media, with_picture="video" in read) as film:
             source = Source(transcript, film, "new")
-            if not source.streams:
+            if not (film or transcript):
                 raise InputError(f"{words} lists no words. Give some, or a video or sound file.")
             grid = Rows.of(duration_s(source), model.tr_s, start_s, rows)
             notes = check_times(source, grid, words)

@@ -34,6 +34,7 @@ _LEAST_S = 0.3
 _MOST_TOKENS = 224
 _STUCK_TOKENS = 48
 _EDGE_S = 1
+_SEAM_S = 0.2  # from a window's last word to the next window, at most
 # A phrase is kept if its tokens' mean log probability is above this.
 _LEAST_LOG_P = -1.5
 _LEAST_LOG_P_IN_DOUBT = -0.7
@@ -133,7 +134,10 @@ class _Whisper:
             is_loop = loops and (phrases.count(phrase) > 1 or _repeats(self._text(phrase)))
             if log_p[start:stop].mean() > least_log_p and not is_loop:
                 words += into_words(self._text, phrase, edges_s[start:], language not in _UNSPACED)
-        return spoken(words), done_s
+        if (words := spoken(words)) and done_s < length_s:
+            # A timestamp may lie inside the next phrase, whose first word would be lost.
+            done_s = min(done_s, max(words[-1].end_s + _SEAM_S, _EDGE_S))
+        return words, done_s
 
     def _phrases(self, tokens: list[int], length_s: float) -> tuple[list[list[int]], float]:
         """The text between timestamps, and where the next window begins."""

@@ -25,15 +25,16 @@ _NAMES = {"audio": "sound", "text": "words", "video": "picture"}
 
 
 @contextmanager
-def decoded(path: Path | None) -> Iterator[Media | None]:
+def decoded(path: Path | None, with_picture: bool = True) -> Iterator[Media | None]:
     if path is None:
         yield None
         return
     from factory.study.decoding import decode
+    from factory.study.decoding.soundtrack import decode_soundtrack
 
     with TemporaryDirectory(prefix="factory-media-", ignore_cleanup_errors=True) as folder:
         with Bar(f"Decoding {path}"):
-            decode(path, Path(folder, "media.arrow"))
+            (decode if with_picture else decode_soundtrack)(path, Path(folder, "media.arrow"))
         yield Media(Path(folder, "media.arrow"))
 
 
@@ -89,7 +90,7 @@ def check_streams(terms: Sequence[Term], source: Source, name: Path) -> list[str
         wanted = frozenset().union(*(term.streams for term in idle))
         fix = "Give --words" if wanted == {"text"} else "Give a file that has it"
         raise InputError(
-            f"{name} has no {_named(wanted, 'or')}, which leaves nothing to read for "
+            f"{name} has no {_named(wanted)}, which leaves nothing to read for "
             f"{_members(idle)}. {fix}, or name another --member."
         )
     read = frozenset().union(*(term.streams for term in terms))
@@ -97,13 +98,15 @@ def check_streams(terms: Sequence[Term], source: Source, name: Path) -> list[str
     if lacking := read - source.streams:
         affected = [term for term in terms if term.streams & lacking]
         notes.append(
-            f"No {_named(lacking, 'or')} in the input. Trained with it, and run without: "
+            f"No {_named(lacking)} in the input. Trained with it, and run without: "
             f"{_members(affected)}."
         )
     if idle:
         notes.append(f"With no words to read, these add only a constant: {_members(idle)}.")
-    if unread := source.streams - read:
-        notes.append(f"Not used, since no member was trained on it: the {_named(unread, 'and')}.")
+    if "text" in source.streams - read:
+        notes.append("The words are not used, since no member was trained on any.")
+    if source.media and (unread := frozenset({"audio", "video"}) - read):
+        notes.append(f"No member here reads {_named(unread)}.")
     return notes
 
 
@@ -127,8 +130,8 @@ def check_times(source: Source, rows: Rows, words: Path | None) -> list[str]:
     return notes
 
 
-def _named(streams: frozenset[str], joint: str) -> str:
-    return f" {joint} ".join(sorted(_NAMES[stream] for stream in streams))
+def _named(streams: frozenset[str]) -> str:
+    return " or ".join(sorted(_NAMES[stream] for stream in streams))
 
 
 def _members(terms: Sequence[Term]) -> str:

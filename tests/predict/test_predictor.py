@@ -16,6 +16,7 @@ from factory.ensemble.export import export_predictions
 from factory.ensemble.stored import Ensemble
 from factory.errors import InputError
 from factory.predict import passes
+from factory.predict.stimulus import decoded
 from factory.study.model import Study
 from tests.predict.lab import SUBJECTS, write_sound
 from tests.support import add_arrays, ensemble_here
@@ -96,6 +97,14 @@ def test_rows_run_from_zero_to_the_end_of_the_media_or_the_words(lab, tmp_path):
     assert predictor.predict(words=words).times_s.tolist() == [0, 2, 4, 6, 8, 10]
     assert predictor.predict(lab.film, words).times_s.tolist() == list(range(0, 30, 2))
     assert predictor.predict(words=words, start_s=-1.5, rows=2).times_s.tolist() == [-1.5, 0.5]
+
+
+def test_for_words_alone_no_frame_is_decoded(lab, monkeypatch):
+    with decoded(lab.film) as whole, decoded(lab.film, with_picture=False) as heard:
+        assert (heard.streams, heard.duration_s) == (("audio",), whole.duration_s)
+        np.testing.assert_array_equal(heard.audio(0, 30), whole.audio(0, 30))
+    monkeypatch.delattr("factory.study.decoding.picture.seconds")
+    assert "reads picture or sound" in lab.load("lora").predict(lab.film, lab.words).notes[1]
 
 
 def test_the_group_leaves_out_a_parcel_that_a_subject_lacks(lab):
