@@ -201,6 +201,12 @@ def test_events_become_showings(tmp_path, rows, expected):
     assert [(one.file, one.onset_s, one.end_s) for one in found] == expected
 
 
+def test_events_may_come_from_a_spreadsheet(tmp_path):
+    (tmp_path / "events.tsv").write_text("Onset;Duration;Stim File\r\n12,5;60;films\\a.mp4\r\n")
+    ((found,), _) = read_showings(tmp_path / "events.tsv")
+    assert (found.file, found.onset_s, found.end_s) == ("films/a.mp4", 12.5, 72.5)
+
+
 def test_events_are_inherited_and_the_nearest_win(tree):
     tree.events(RUN).unlink()
     write_events(tree.raw / "task-story_events.tsv", (20.5, 500, "story.tsv"))

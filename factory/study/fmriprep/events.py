@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -72,25 +73,29 @@ def _events(path: Path) -> Iterable[Showing]:
         for at, line in enumerate(lines[:_TITLE_LINES])
         for separator in SEPARATORS
         for header in split_rows([line], separator)
-        if {"onset", "duration"} <= {cell.lower() for cell in header.cells}
+        if {"onset", "duration"} <= {*_columns(header)}
     )
     if not (found := next(headers, None)):
         raise InputError(f"{path} has no columns onset and duration. Add that header.")
     at, separator, header = found
-    columns = [cell.lower() for cell in header.cells]
+    columns = _columns(header)
     rows = list(body(path, header, split_rows(lines[at + 1 :], separator)))
     onset, duration = columns.index("onset"), columns.index("duration")
     times_s = to_numbers(
         path, (Row(row.line, [row.cells[onset], row.cells[duration]]) for row in rows)
     )
     for row, (onset_s, length_s) in zip(rows, times_s.tolist(), strict=True):
-        file = row.cells[columns.index("stim_file")] if "stim_file" in columns else ""
+        file = row.cells[columns.index("stimfile")] if "stimfile" in columns else ""
         file = file.replace("\\", "/")
         if "." in file and math.isnan(onset_s):
             raise InputError(f"{path}, line {row.line}: {file} has no onset. Give it in seconds.")
         if math.isfinite(onset_s):
             end_s = onset_s + length_s if length_s > 0 else math.inf
             yield Showing(file.removeprefix("./").removeprefix("stimuli/"), onset_s, end_s)
+
+
+def _columns(header: Row) -> list[str]:
+    return [re.sub(r"[\W_]", "", cell.lower()) for cell in header.cells]
 
 
 def name_stimuli(files: Iterable[str]) -> dict[str, str]:
