@@ -41,5 +41,5 @@ def test_time_is_shared_among_members_and_summed_over_workers_and_launches(tmp_p
         entry, study = workspace.members[one.id], Study.load(workspace)
         store_member(workspace, study, entry, one.name, predictions, asdict(one.recipe))
     ((_, _, time, disk, projected),) = cost(Sources.of(workspace)).parts[-1].rows
-    assert (time.text, time.aside, projected.text) == ("3.0 min", "for 2", "")
+    assert (time.text.split(), time.aside, projected.text) == (["3.0", "min"], "for 2", "")
     assert disk.value == pytest.approx(workspace.members.size())

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from factory.cli import main
 from factory.ensemble.stored import Ensemble
 from factory.predictions import stored_members
 from factory.report import drawing
+from factory.report.build import write_report
 from factory.report.parts import Chart, Heading, Note, Table
 from factory.report.rendering import SIMULATED, render
 from factory.report.sections.adaptation import adaptation
@@ -18,6 +20,7 @@ from factory.report.sections.ensemble import ensemble
 from factory.report.sections.scores import scores
 from factory.report.sources import Sources
 from factory.study.model import Study, responses
+from factory.workspace import Workspace
 from tests.ensemble.pools import by_recording, pool_workspace, simulate_pool
 from tests.report.pools import BACKBONES, PARCELS, SUBJECTS, planted_pool, twins
 from tests.support import add_arrays, ensemble_here, simulated_study, smooth_noise, study_of_arrays
@@ -143,6 +146,11 @@ def test_an_ensemble_that_is_old_or_broken_is_said_to_be(tmp_path):
     assert "changed or gone" in told and "the scores of m01" in told
 
 
+def test_the_first_formats_workspace_gets_a_report(tmp_path):
+    root = shutil.copytree(Path(__file__).parents[1] / "workspaces" / "format-1", tmp_path / "old")
+    assert "An earlier version built" in Path(write_report(Workspace.open(root)).out).read_text()
+
+
 def test_controls_are_kept_out_of_the_adapters_gain(tmp_path):
     recipes = twins(["x"])
     for control in ({"shift_targets": True}, {"weights_seed": 0}):
@@ -182,7 +190,7 @@ def test_attribution_maps_sum_to_each_parcels_r(tmp_path, tiny, monkeypatch, cap
     from factory.executors import in_this_process
     from tests.analysis.probing import printed, train_twins
 
-    workspace = simulated_study(tmp_path)
+    workspace = simulated_study(tmp_path, rows=20, validation_episodes=2)
     _, adapted = train_twins(workspace, tiny(), width=4)
     attribution(workspace, executor=in_this_process)
     assert "Only a table was kept" in parts_of(analyses, workspace, Note)[0].text

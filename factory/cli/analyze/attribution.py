@@ -43,7 +43,7 @@ def attribution(arguments: Namespace) -> Result:
 
 def _describe(result: Attribution) -> Passages:
     chunks_s = list(dict.fromkeys(one.chunk_s for one in result.members))
-    tables = [
+    tables: Passages = [
         _overall(
             [one for one in (*result.members, *result.gains) if one.chunk_s == chunk_s], result
         )
@@ -51,8 +51,9 @@ def _describe(result: Attribution) -> Passages:
     ]
     last = [one for one in result.members if one.chunk_s == chunks_s[0]][-1]
     if regions := last.by_region[:_MOST_REGIONS]:
-        header = f"{last.name}, {last.chunk_s} s", *_cells(regions[0], "")
-        tables.append([header, *((one.name, *_cells(one, "").values()) for one in regions)])
+        rows = [(one.name, *_cells(one, "").values()) for one in regions]
+        tables.append(f"By region, for {text.plain(last.name)} with {last.chunk_s} s chunks:")
+        tables.append([("region", *_cells(regions[0], "")), *rows])
     hidden = len(last.by_region) - len(regions)
     return [
         "Shares of the prediction. With no stream, it has only the tokens' number and times.",

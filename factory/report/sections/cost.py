@@ -66,9 +66,9 @@ def _projected(sources: Sources, own: list[StoredMember]) -> Cell:
 
 def _duration(seconds: float, aside: str = "") -> Cell:
     size, unit = (3600, "h") if seconds >= 5400 else (60, "min") if seconds >= 120 else (1, "s")
-    return Cell(f"{seconds / size:,.1f} {unit}", seconds, aside)
+    return Cell(f"{seconds / size:,.1f}\N{NO-BREAK SPACE}{unit}", seconds, aside)
 
 
 def _size(size: int) -> Cell:
     step, unit = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
-    return Cell(f"{size / step:,.1f} {unit}", size)
+    return Cell(f"{size / step:,.1f}\N{NO-BREAK SPACE}{unit}", size)

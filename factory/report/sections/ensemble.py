@@ -3,7 +3,7 @@
 import numpy as np
 
 from factory.analysis.sums import known_mean
-from factory.report.parts import Heading, Part, Section, Table, counted, number
+from factory.report.parts import Heading, Note, Part, Section, Table, counted, number
 from factory.report.sections.pool import diversity, scaling
 from factory.report.sources import Sources, backbone_of, by_backbone
 from factory.scoring import mean_score
@@ -32,10 +32,11 @@ def ensemble(sources: Sources) -> Section:
         ),
         *_selected(sources),
         *_weights(sources),
-        *scaling(sources),
-        *diversity(sources),
     ]
-    return Section("Ensemble", parts)
+    if "diversity" not in summary:
+        lack = "An earlier version built this ensemble. Build it again for scaling and diversity."
+        return Section("Ensemble", [*parts, Note(lack, "ensemble")])
+    return Section("Ensemble", [*parts, *scaling(sources), *diversity(sources)])
 
 
 def _selected(sources: Sources) -> list[Part]:

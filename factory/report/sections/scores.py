@@ -125,7 +125,7 @@ def _role(sources: Sources, split: str) -> str:
         return "No weight or member on this page was chosen with these recordings."
     if sources.ensemble:
         return (
-            "These recordings fit the ensemble's weights, so the score is out of fold: each part "
+            "Weights are fitted on these recordings, so the score is out of fold: each part "
             "is predicted with weights from the others. Choices that you made by this score still "
             "flatter it, and only a test split is free of that."
         )
