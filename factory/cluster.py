@@ -18,12 +18,11 @@ from typing import Any
 
 from factory.bars import Bar
 from factory.errors import InputError
-from factory.executors import Executor, MapIndices, in_this_process
+from factory.executors import WORTH_A_CLUSTER_S, Executor, MapIndices, in_this_process
 from factory.signals import handling, interrupt
 
 # `ray up` leaves this file in the head node's home.
 BOOTSTRAP_CONFIG = "ray_bootstrap_config.yaml"
-_WORTH_A_CLUSTER_S = 30  # of one core: starting Ray and its workers takes about half of that
 _LONGEST_TEMP_PATH = 20  # Ray's socket paths lie below it, and may not exceed 107 bytes.
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _TOKEN = secrets.token_hex(32)  # One for the process, because Ray reads it only once.
@@ -76,7 +75,7 @@ def on_one_cluster() -> Iterator[Executor]:
 
 def executor_for(seconds: float) -> Executor:
     """Ray Data on a cluster that is there, or for work that is worth starting one for."""
-    return on_ray if seconds > _WORTH_A_CLUSTER_S or has_cluster() else in_this_process
+    return on_ray if seconds > WORTH_A_CLUSTER_S or has_cluster() else in_this_process
 
 
 def has_cluster() -> bool:

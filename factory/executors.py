@@ -14,6 +14,8 @@ Result = dict[str, np.ndarray]
 MapIndices = Callable[[str, Callable[[int], Result], int], Iterable[tuple[int, Result]]]
 Executor = Callable[[], AbstractContextManager[MapIndices]]
 
+WORTH_A_CLUSTER_S = 30  # of one core: starting Ray and its workers takes about half of that
+
 
 def in_this_process() -> AbstractContextManager[MapIndices]:
     def map_indices(

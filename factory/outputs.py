@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from tempfile import TemporaryFile
 from zipfile import ZipFile
 
 import numpy as np
@@ -15,11 +16,18 @@ from factory.workspace import Workspace
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def require_writable(workspace: Workspace, out: Path) -> None:
-    if workspace.owns(out):
+def require_writable(workspace: Workspace | None, out: Path) -> None:
+    if workspace and workspace.owns(out):
         raise InputError(f"{out} is one of the workspace's own paths. Name another.")
-    if out.is_dir() or not out.parent.is_dir():
-        raise InputError(f"{out} cannot be written. Name a file in a folder that exists.")
+    if out.is_dir():
+        raise InputError(f"{out} cannot be written, as it is a folder. Name a file.")
+    try:
+        TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise InputError(
+            f"{out} cannot be written ({error.strerror}). Name a file in a folder that exists, "
+            "and that you may write to."
+        ) from None
 
 
 def write_npz(out: Path, arrays: Arrays) -> None:

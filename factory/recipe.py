@@ -33,7 +33,7 @@ class Recipe:
     chunk_s: int = _key(20, Stage.STATES, 2, 30)
     dropped_streams: str = _key("none", Stage.STATES)  # such as audio, or audio+video
     weights_seed: int | None = _key(None, Stage.STATES, 0, 2**32)  # for a random backbone
-    width: int = _key(512, Stage.START, 1)
+    width: int = _key(512, Stage.START, 1, 16_384)
     read_lead: bool = _key(True, Stage.START)
     lead_s: float = _key(60.0, Stage.RUN, 0, 3600)
     adapter: str = _key("lora", Stage.RUN)

@@ -10,7 +10,7 @@ import numpy as np
 
 from factory.analysis.low_level import STATISTICS, STEP_HZ, media_statistics, word_rate
 from factory.entries import Entry
-from factory.executors import Executor, Result, in_this_process
+from factory.executors import WORTH_A_CLUSTER_S, Executor, Result, in_this_process
 from factory.readouts.edges import EDGES_S
 from factory.scoring import reciprocal, standardize
 from factory.study.media import Media
@@ -18,8 +18,7 @@ from factory.study.model import Split, Study, on_clock
 from factory.study.transcript import SILENCE, from_table
 from factory.workspace import Workspace
 
-# This much media is described sooner than a cluster starts.
-_QUICK_MEDIA_S = 1800
+_QUICK_MEDIA_S = 360 * WORTH_A_CLUSTER_S  # One core describes an hour of film in 10 s.
 
 
 class SlowWork(Exception):

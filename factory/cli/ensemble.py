@@ -33,6 +33,9 @@ def add_to(group: Group) -> None:
     command = add_command(group, "ensemble", ensemble, "weight, select and score members")
     command.add_argument("--select", type=int, metavar="N", help="keep only the best N together")
     command.add_argument("--folds", type=int, metavar="K", help="default: five")
+    command.add_argument(
+        "--without-added", action="store_true", help="only members that `predict` can run"
+    )
 
 
 def add_members(arguments: Namespace) -> Result:
@@ -49,7 +52,9 @@ def ensemble(arguments: Namespace) -> Result:
 
     workspace = open_workspace(arguments)
     folds = FOLDS if arguments.folds is None else arguments.folds
-    return beside_baseline(workspace, build_ensemble(workspace, arguments.select, folds))
+    with_added = not arguments.without_added
+    summary = build_ensemble(workspace, arguments.select, folds, with_added=with_added)
+    return beside_baseline(workspace, summary)
 
 
 def beside_baseline(workspace: Workspace, summary: Summary) -> Result:

@@ -28,8 +28,10 @@ def build_ensemble(
     select: int | None = None,
     folds: int = FOLDS,
     executor: Executor | None = None,
+    with_added: bool = True,
 ) -> Summary:
-    study, members = Study.load(workspace), stored_members(workspace)
+    study = Study.load(workspace)
+    members = [one for one in stored_members(workspace) if one.recipe or with_added]
     _check(workspace, study, members, select, folds)
     blocks = Blocks(workspace, study, members, make_folds(study, folds))
     executor = executor or executor_for(_seconds(blocks))

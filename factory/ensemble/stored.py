@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from tqdm import tqdm
 
+from factory.bars import with_progress
 from factory.ensemble.gaps import present, usable
 from factory.ensemble.reading import BLOCK_BYTES, cut, read_blocks, widen
 from factory.entries import Entry, Record
@@ -89,8 +89,8 @@ class Ensemble:
         blocks = cut(study.parcels, max(BLOCK_BYTES // (8 * len(members) * split.rows), 1))
         buffer = np.empty((blocks[0].stop, len(members), split.rows), np.float32)
         total = np.empty((study.parcels, split.rows), np.float32)
-        read = tqdm(read_blocks(entries, split, blocks), "Combining", len(blocks), False, delay=2)
-        for block, z in zip(blocks, read, strict=True):
+        read = read_blocks(entries, split, blocks)
+        for block, z in zip(with_progress("Combining", blocks), read, strict=True):
             x = widen(z.swapaxes(0, 1), buffer[: z.shape[1]])
             for subject, rows in enumerate(study.subject_rows(split)):
                 by_fold = weights[subject, block] @ x[..., rows] + offset[subject, block]

@@ -50,7 +50,8 @@ def summarize(
     study, members = blocks.study, blocks.members
     best = max(members, key=lambda member: member.validation_r)
     validated = [rows.stop > 0 for rows in study.subject_rows(study.splits[VALIDATION])]
-    states = {one.name: one.state for one in read_status(blocks.workspace).members}
+    status = read_status(blocks.workspace)
+    states = {one.name: one.state for one in status.members if one.state != "done"}
     names = {member.name for member in members}
     return Summary(
         members=len(members),

@@ -61,11 +61,10 @@ def _of_ensemble(workspace: Workspace, study: Study) -> tuple[Term, ...]:
         for index in np.flatnonzero(ensemble.weights.any(axis=(0, 1)))
     }
     if added := [one for one in used.values() if one.recipe is None]:
-        files = listing((str(workspace.members[one.id].path) for one in added), most=3)
         raise InputError(
             f"The ensemble needs {listing(one.name for one in added)}, added as predictions, which "
-            "cannot run on a new stimulus. Name a trained --member. Or take the added members out "
-            f"of the pool, by moving away {files}, and run `factory ensemble` again."
+            "cannot run on a new stimulus. Run `factory ensemble --without-added`, or name a "
+            "trained --member."
         )
     if not used:
         raise InputError("Every weight of the ensemble is zero. Name a --member.")

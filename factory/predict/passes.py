@@ -5,8 +5,7 @@ disk for the next adapter. So memory holds one backbone, one adapter with its re
 """
 
 import shutil
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +17,7 @@ from factory.backbones.loading import load_backbone, tap_of
 from factory.bars import Bar
 from factory.devices import default_device
 from factory.entries import Shelf
+from factory.pool.diversity import grouped
 from factory.predict.model import Model, Term
 from factory.predict.stimulus import Rows
 from factory.study.excerpts import STREAMS, Excerpt, Source
@@ -32,7 +32,7 @@ _TOWER_SHARE_OF_DISK = 0.5  # of what is free. Chunks beyond that are computed a
 class Passes:
     def __init__(self, model: Model) -> None:
         self._model, self._device = model, default_device()
-        self._backbones = _grouped(model.terms, lambda term: term.member.backbone.id)
+        self._backbones = grouped(model.terms, lambda term: term.member.backbone.id)
 
     @torch.no_grad()
     def run(self, source: Source, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
@@ -42,7 +42,7 @@ class Passes:
         passes = sum(
             len(rows.windows(own[0].window_trs))
             for terms in self._backbones
-            for own in _grouped(terms, _pass_of)
+            for own in grouped(terms, _pass_of)
         )
         with Bar("Predicting", passes, unit="pass") as progress:
             for terms in self._backbones:
@@ -86,7 +86,7 @@ class Passes:
                     own += values.cpu().numpy() * _by_row(term.gain) + _by_row(term.offset)
                 advance()
 
-        for own in _grouped(terms, _pass_of):
+        for own in grouped(terms, _pass_of):
             run_together(own)
 
 
@@ -103,13 +103,6 @@ def _pass_of(term: Term) -> Hashable:
     member = term.member
     weights = None if member.is_frozen else member.run_id
     return weights, term.streams, term.window_trs, member.recipe.lead_s, member.recipe.chunk_s
-
-
-def _grouped(terms: Iterable[Term], key: Callable[[Term], Hashable]) -> list[list[Term]]:
-    groups = defaultdict(list)
-    for term in terms:
-        groups[key(term)].append(term)
-    return list(groups.values())
 
 
 def _by_row(values: np.ndarray | float) -> np.ndarray:

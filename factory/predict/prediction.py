@@ -5,14 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryFile
 from urllib.parse import quote
 
 import numpy as np
 
 from factory.bars import with_progress
 from factory.errors import InputError
-from factory.outputs import write_npz, write_table
+from factory.outputs import require_writable, write_npz, write_table
 from factory.predict.formats import NIFTI, SUFFIXES, beside, suffix_of
 from factory.predict.nifti import write_nifti
 from factory.predict.word_table import save_beside
@@ -121,8 +120,7 @@ def require_savable(
 ) -> None:
     if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
         raise InputError(f"{out} is an input, and would be overwritten. Name another --out.")
-    if workspace and workspace.owns(out):
-        raise InputError(f"{out} is one of the workspace's own paths. Name another --out.")
+    require_writable(workspace, out)
     if suffix_of(out) not in SUFFIXES:
         raise InputError(f"{out} has no known format. End its name in {', '.join(SUFFIXES)}.")
     if suffix_of(out) in NIFTI and atlas.volume is None:
@@ -130,12 +128,3 @@ def require_savable(
             f"{out} needs an atlas with a volume. Name an .npz or .tsv file, or add `atlas` with "
             "a `volume` to study.yaml and run `factory prepare` again, which keeps the members."
         )
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Name a file.")
-    try:
-        TemporaryFile(dir=out.parent).close()
-    except OSError as error:
-        raise InputError(
-            f"{out} cannot be written ({error.strerror}). Name a file in a folder that exists, "
-            "and that you may write to."
-        ) from None

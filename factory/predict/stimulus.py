@@ -15,6 +15,7 @@ from factory.errors import InputError, listing
 from factory.predict.model import Term
 from factory.readouts.edges import EDGES_S
 from factory.study.excerpts import Source
+from factory.study.lengths import refuse_words_past
 from factory.study.media import Media
 from factory.study.model import Segment, Split, Study, on_clock
 from factory.study.windows import Window, cut_windows
@@ -30,11 +31,10 @@ def decoded(path: Path | None, with_picture: bool = True) -> Iterator[Media | No
         yield None
         return
     from factory.study.decoding import decode
-    from factory.study.decoding.soundtrack import decode_soundtrack
 
     with TemporaryDirectory(prefix="factory-media-", ignore_cleanup_errors=True) as folder:
         with Bar(f"Decoding {path}"):
-            (decode if with_picture else decode_soundtrack)(path, Path(folder, "media.arrow"))
+            decode(path, Path(folder, "media.arrow"), with_picture)
         yield Media(Path(folder, "media.arrow"))
 
 
@@ -119,6 +119,7 @@ def check_times(source: Source, rows: Rows, words: Path | None) -> list[str]:
                 f"ends at {end_s:g} s. Check that the two belong together, and that times are in "
                 "seconds."
             )
+        refuse_words_past(words or Path(), transcript, end_s)
         notes.append(f"Words that begin after the media ends at {end_s:g} s: {late:,}.")
     if rows.times_s[-1] < _RESPONSE_S:
         enough = math.ceil((end_s + _RESPONSE_S - rows.start_s) / rows.tr_s) + 1

@@ -83,6 +83,7 @@ def read_algonauts(folder: Path, hold_out: str | None = None) -> StudySpec:
         },
         simulated=False,
         atlas=AtlasSpec(volume=checkout.atlas()),
+        transposed=False,
         challenge=CHALLENGE,
         notes=tuple(notes),
     )

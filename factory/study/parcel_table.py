@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from factory.errors import InputError
-from factory.study.tables import MISSING, SEPARATORS, Row, body, read_lines, split_rows, to_number
+from factory.study.tables import MISSING, read_named_table, to_number
 
 _REGION_COLUMNS = ("region", "network")  # Earlier names win.
 _NAME_COLUMNS = ("name", "roiname", "parcelname", "names", "label", "parcel")
 _LABEL_COLUMNS = ("index", "id", "roilabel", "label", "parcel")
-_TITLE_LINES = 10
 _BACKGROUND = re.compile(r"background|unknown|medial.?wall|corpus.?callosum|^\?+$", re.IGNORECASE)
 _SCHAEFER = re.compile(r"\d+Networks_[LR]H_([A-Za-z]+)_.*")
 
@@ -34,7 +33,7 @@ def is_background(name: str) -> bool:
 
 def read_parcels(path: Path, count: int | None = None) -> list[Parcel]:
     """In the order of their labels, if they have any. `count` is how many there must be."""
-    header, rows = _header_and_rows(path)
+    header, rows = read_named_table(path, _is_header, "a column region, network or name")
     columns = {name: [row.cells[at] for row in rows] for at, name in enumerate(header)}
     numeric = {name for name, cells in columns.items() if all(map(_is_label, cells))}
     names, regions, labels = (
@@ -73,14 +72,7 @@ def _is_label(cell: str) -> bool:
     return number is not None and number >= 0 and number.is_integer()
 
 
-def _header_and_rows(path: Path) -> tuple[list[str], list[Row]]:
-    lines = read_lines(path)
-    for at, line in enumerate(lines[:_TITLE_LINES]):
-        for separator in SEPARATORS:
-            (header,) = split_rows([line], separator)
-            names = [re.sub(r"[\W_]", "", cell.lower()) for cell in header.cells]
-            # In a title such as "Parcel names", only some of the words name columns.
-            is_title = separator == " " and not {*names} <= {*_REGION_COLUMNS, "name", "index"}
-            if {*names} & {*_REGION_COLUMNS, *_NAME_COLUMNS} and not is_title:
-                return names, list(body(path, header, split_rows(lines[at + 1 :], separator)))
-    raise InputError(f"{path}: no line names a column region, network or name. Add that header.")
+def _is_header(names: list[str], separator: str) -> bool:
+    # In a title such as "Parcel names", only some of the words name columns.
+    is_title = separator == " " and not {*names} <= {*_REGION_COLUMNS, "name", "index"}
+    return not is_title and not {*names}.isdisjoint([*_REGION_COLUMNS, *_NAME_COLUMNS])

@@ -11,7 +11,7 @@ import numpy as np
 
 from factory.entries import digest
 from factory.errors import InputError, listing
-from factory.executors import Executor, Result, in_this_process
+from factory.executors import WORTH_A_CLUSTER_S, Executor, Result, in_this_process
 from factory.scoring import varies
 from factory.study.assembly import assemble
 from factory.study.atlas_files import read_atlas
@@ -25,6 +25,8 @@ from factory.study.spec import StudySpec
 from factory.study.transcript import Transcript, to_table
 from factory.study.words import read_words
 from factory.workspace import Workspace
+
+_DECODED_BYTES_PER_S = 3e6  # on one core, roughly
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,9 @@ def _decode(workspace: Workspace, sources: Mapping[str, Path], executor: Executo
         decode(*jobs[index])
         return {}
 
-    with executor() as map_indices:
+    seconds = sum(source.stat().st_size for source, _ in jobs) / _DECODED_BYTES_PER_S
+    is_quick = len(jobs) == 1 or seconds <= WORTH_A_CLUSTER_S
+    with (in_this_process if is_quick else executor)() as map_indices:
         list(map_indices("decode_media", decode_one, len(jobs)))
 
 

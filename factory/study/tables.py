@@ -4,7 +4,7 @@ import csv
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from factory.files import read_text
 
 SEPARATORS = ("\t", ";", "|", ",", " ")
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-"})
+_TITLE_LINES = 50
 _NO_THOUSANDS = re.compile(r"(?<!\d)0,|\d{4},|,(?!\d{3}(?!\d))")
 _HUNDREDS = re.compile(r"(?<![\d,])\d{3}(?![\d,])")
 
@@ -53,7 +54,24 @@ def _split(line: str, separator: str) -> list[str]:
         return line.split(separator)
 
 
-def body(path: Path, header: Row, rows: Iterable[Row]) -> Iterable[Row]:
+def read_named_table(
+    path: Path, is_header: Callable[[list[str], str], object], needs: str
+) -> tuple[list[str], list[Row]]:
+    """The names of the columns, in lower-case letters and digits alone, and the rows below.
+
+    `is_header` judges such names and their separator, and `needs` says in words what it looks for.
+    """
+    lines = read_lines(path)
+    for at, line in enumerate(lines[:_TITLE_LINES]):
+        for separator in SEPARATORS:
+            (header,) = split_rows([line], separator)
+            names = [re.sub(r"[\W_]", "", cell.lower()) for cell in header.cells]
+            if is_header(names, separator):
+                return names, list(_body(path, header, split_rows(lines[at + 1 :], separator)))
+    raise InputError(f"{path}: no line names {needs}. Add that header.")
+
+
+def _body(path: Path, header: Row, rows: Iterable[Row]) -> Iterable[Row]:
     """The rows that hold data, each as wide as the header."""
     width = len(header.cells)
     for row in rows:

@@ -15,7 +15,7 @@ import numpy as np
 from factory.errors import InputError, listing
 from factory.files import read_text, require_file
 from factory.study.model import on_clock
-from factory.study.tables import SEPARATORS, Row, body, plain, read_lines, split_rows, to_numbers
+from factory.study.tables import Row, plain, read_named_table, to_numbers
 from factory.study.transcript import SILENCE, Transcript
 from factory.study.word_times import refuse_sparse_onsets, refuse_wrong_times
 
@@ -24,7 +24,6 @@ _NOT_A_WORD = re.compile(
     r"sp|sil|<(sil|eps|p:)>|\{(sp|sl|br|cg|lg|ls|ns)\}|sentence_(start|end)|#|\[\*\]|n/a",
     re.IGNORECASE,
 )
-_TITLE_LINES = 50
 _COLUMNS = {  # Earlier names win.
     "word": ("word", "words", "text", "token"),
     "onset": ("onset", "start", "wordonset", "onsettime", "starttime", "begin"),
@@ -98,21 +97,22 @@ def _in_time(path: Path, words: list[Word]) -> Transcript:
 
 
 def _from_table(path: Path) -> Iterable[Word]:
-    lines = read_lines(path)
-    for index, line in enumerate(lines[:_TITLE_LINES]):
-        for separator in SEPARATORS:
-            (header,) = split_rows([line], separator)
-            names = [re.sub(r"[\W_]", "", cell.lower()) for cell in header.cells]
-            word, onset, duration, end = (_column(names, known) for known in _COLUMNS.values())
-            rows = body(path, header, split_rows(lines[index + 1 :], separator))
-            if set(_ALGONAUTS_COLUMNS) <= set(names):
-                return _from_algonauts(path, rows, [names.index(n) for n in _ALGONAUTS_COLUMNS])
-            if word and onset and (last := duration or end):
-                return _from_columns(path, list(rows), word, onset, last, last is end)
-    raise InputError(
-        f"{path}: no line names the columns onset, duration (or end) and word. "
-        "Add that header, with times in seconds."
-    )
+    needs = "the columns onset, duration (or end) and word, with times in seconds"
+    names, rows = read_named_table(path, lambda own, _: _is_algonauts(own) or _columns(own), needs)
+    if not _is_algonauts(names) and (columns := _columns(names)):
+        return _from_columns(path, rows, *columns)
+    return _from_algonauts(path, rows, [names.index(name) for name in _ALGONAUTS_COLUMNS])
+
+
+def _is_algonauts(names: list[str]) -> bool:
+    return set(_ALGONAUTS_COLUMNS) <= set(names)
+
+
+def _columns(names: list[str]) -> tuple[_Column, _Column, _Column, bool] | None:
+    """The word, the onset, the duration or else the end, and whether it is the end."""
+    word, onset, duration, end = (_column(names, known) for known in _COLUMNS.values())
+    last = duration or end
+    return (word, onset, last, last is end) if word and onset and last else None
 
 
 def _column(names: list[str], known: Iterable[str]) -> _Column | None:

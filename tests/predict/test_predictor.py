@@ -12,6 +12,7 @@ from factory.backbones import loading
 from factory.backbones.assembled import Assembled
 from factory.backbones.causal_lm import CausalLM
 from factory.backbones.omni import Omni
+from factory.cli import main
 from factory.ensemble.export import export_predictions
 from factory.ensemble.stored import Ensemble
 from factory.errors import InputError
@@ -167,9 +168,7 @@ def test_an_ensemble_that_needs_an_added_member_names_a_fix_that_works(lab, own_
     keys = [f"{subject}/validation{number}" for subject in SUBJECTS for number in (1, 2)]
     add_arrays(own_workspace, {"theirs": {key: rng.normal(size=(16, 4)) for key in keys}})
     ensemble_here(own_workspace, folds=3)
-    with pytest.raises(InputError, match=r"needs theirs.*--member") as raised:
+    with pytest.raises(InputError, match=r"needs theirs.*--without-added"):
         factory.load(own_workspace.root)
-    files = own_workspace.members.folder.iterdir()
-    next(path for path in files if str(path) in str(raised.value)).unlink()
-    ensemble_here(own_workspace, folds=3)
+    assert not main(["ensemble", "--without-added", f"--workspace={own_workspace.root}"])
     assert len(factory.load(own_workspace.root).members) == 10

@@ -34,8 +34,11 @@ def check(source: Path) -> None:
                 )
 
 
-def decode(source: Path, target: Path) -> None:
-    """Write the cache of `source` to `target`, whole or not at all."""
+def decode(source: Path, target: Path, with_picture: bool = True) -> None:
+    """Write the cache of `source` to `target`, whole or not at all.
+
+    The picture takes nearly all the time. Without it, the cache still lasts as long as the film.
+    """
     check(source)
     target.parent.mkdir(parents=True, exist_ok=True)
     with _explained(source):
@@ -45,7 +48,8 @@ def decode(source: Path, target: Path) -> None:
             open_container(source) as audio,
             atomically(target) as partial,
         ):
-            write_media(partial, _seconds(picture.seconds(video), sound.seconds(audio)))
+            frames = picture.seconds(video) if with_picture else picture.blank_seconds(video)
+            write_media(partial, _seconds(frames, sound.seconds(audio)))
 
 
 @contextmanager

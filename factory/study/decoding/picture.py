@@ -42,6 +42,18 @@ def seconds(container: InputContainer) -> Iterator[Second]:
         yield Second(jpegs, b"", until_s - done_s)
 
 
+def blank_seconds(container: InputContainer) -> Iterator[Second]:
+    """As many as the picture lasts, with no frame decoded."""
+    if (stream := choose(container, "video")) is None:
+        return
+    clock, end_s = Clock.of(stream), 0.0
+    for packet in demux(stream):
+        if (timestamp := packet.dts if packet.pts is None else packet.pts) is not None:
+            end_s = max(end_s, clock.time_s(timestamp + (packet.duration or 0)))
+    for second in range(math.ceil(end_s)):
+        yield Second([], b"", min(end_s - second, 1))
+
+
 def _frames_before(time_s: float) -> int:
     """How many of the cache's frames come before this time."""
     return math.ceil(time_s * FRAME_HZ)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import numpy as np
 from factory.errors import InputError
 from factory.files import has_content
 from factory.study.spec import StimulusSpec
-from factory.study.tables import SEPARATORS, Row, body, read_lines, split_rows, to_numbers
+from factory.study.tables import Row, read_named_table, to_numbers
 from factory.study.words import read_words
 
 _VIDEO = ".3gp .avi .flv .m4v .mkv .mov .mp4 .mpeg .mpg .ogv .ts .webm .wmv"
@@ -24,7 +23,6 @@ WORDS = (".tsv", ".csv", ".textgrid", ".json", ".srt", ".vtt")
 _WORDS_ENDINGS = ("", "_words", "_transcript")
 _SHORTEST_S = 30  # Briefer rows of one file annotate it, and are not repeats of it.
 _SLACK_S = 1
-_TITLE_LINES = 10
 
 
 @dataclass(frozen=True)
@@ -67,19 +65,9 @@ def _are_repeats(rows: list[Showing]) -> bool:
 
 
 def _events(path: Path) -> Iterable[Showing]:
-    lines = read_lines(path)
-    headers = (
-        (at, separator, header)
-        for at, line in enumerate(lines[:_TITLE_LINES])
-        for separator in SEPARATORS
-        for header in split_rows([line], separator)
-        if {"onset", "duration"} <= {*_columns(header)}
+    columns, rows = read_named_table(
+        path, lambda names, _: {"onset", "duration"} <= {*names}, "the columns onset and duration"
     )
-    if not (found := next(headers, None)):
-        raise InputError(f"{path} has no columns onset and duration. Add that header.")
-    at, separator, header = found
-    columns = _columns(header)
-    rows = list(body(path, header, split_rows(lines[at + 1 :], separator)))
     onset, duration = columns.index("onset"), columns.index("duration")
     times_s = to_numbers(
         path, (Row(row.line, [row.cells[onset], row.cells[duration]]) for row in rows)
@@ -92,10 +80,6 @@ def _events(path: Path) -> Iterable[Showing]:
         if math.isfinite(onset_s):
             end_s = onset_s + length_s if length_s > 0 else math.inf
             yield Showing(file.removeprefix("./").removeprefix("stimuli/"), onset_s, end_s)
-
-
-def _columns(header: Row) -> list[str]:
-    return [re.sub(r"[\W_]", "", cell.lower()) for cell in header.cells]
 
 
 def name_stimuli(files: Iterable[str]) -> dict[str, str]:
