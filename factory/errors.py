@@ -1,4 +1,4 @@
-"""The error that users are meant to read."""
+"""The error that users are meant to read, and the phrases that messages share."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class InputError(Exception):
     """A mistake that the user can fix. Its message names the file, the cause and the fix."""
+
+
+def count(number: int, one: str, several: str = "") -> str:
+    return f"{number:,} {one if number == 1 else several or one + 's'}"
 
 
 def listing(names: Iterable[str], most: int = 8) -> str:

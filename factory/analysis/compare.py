@@ -1,6 +1,7 @@
 """Paired differences between the members that one recipe key tells apart."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from factory.study.model import VALIDATION, Study
 from factory.workspace import Workspace
 
 _KEYS = [key.name for key in fields(Recipe)]
+_THREADS = 4  # Each holds one member's predictions.
 
 
 @dataclass(frozen=True)
@@ -102,10 +104,9 @@ def compare(
     scorer = Scorer.of(workspace, study, split, by_parcels)
     paired = sorted({index for own in pairs.values() for pair in own for index in pair})
     seeded = [group for group in seed_groups(recipes) if set(group) & set(paired)]
-    scores = {
-        index: _scores(workspace, scorer, split.name, members[index])
-        for index in with_progress("Scoring members", set(paired).union(*seeded))
-    }
+    needed = sorted(set(paired).union(*seeded))
+    scored = score_members(workspace, scorer, split.name, [members[index] for index in needed])
+    scores = dict(zip(needed, scored, strict=True))
     threshold = seed_threshold([[mean_score(scores[i].r) for i in group] for group in seeded])
 
     groups = []
@@ -146,14 +147,21 @@ def seed_threshold(groups: list[list[Any]]) -> float | None:
     return float(1.96 * np.sqrt(2 * squares / sum(len(group) - 1 for group in groups)))
 
 
-def _scores(workspace: Workspace, scorer: Scorer, split: str, member: StoredMember) -> Scores:
+def score_members(
+    workspace: Workspace, scorer: Scorer, split: str, members: Sequence[StoredMember]
+) -> list[Scores]:
     """They are kept, so that a comparison by another key reads no predictions."""
-    known_by = digest(member.checksum, split, scorer.blocks.block, scorer.bootstrap.weights)
-    entry = workspace.analysis_work[f"scores-{known_by}"]
-    if not entry.exists():
-        z = read_z(workspace.members[member.id], split, slice(None))
-        entry.write({}, vars(scorer.score(z.T)))
-    return Scores(**entry.arrays())
+    resampling = scorer.blocks.block, scorer.bootstrap.weights
+
+    def score(member: StoredMember) -> Scores:
+        entry = workspace.analysis_work[f"scores-{digest(member.checksum, split, *resampling)}"]
+        if not entry.exists():
+            z = read_z(workspace.members[member.id], split, slice(None))
+            entry.write({}, vars(scorer.score(z.T)))
+        return Scores(**entry.arrays())
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return list(with_progress("Scoring members", threads.map(score, members), len(members)))
 
 
 def _before_refit(members: list[StoredMember], split: str) -> float | None:

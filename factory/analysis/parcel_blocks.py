@@ -6,7 +6,6 @@ Parcels share their rows, so it is too confident. It is here for comparison with
 import warnings
 
 import numpy as np
-from scipy.cluster.vq import kmeans2
 
 from factory.analysis.bootstrap import DRAWS, TAIL, Interval
 from factory.analysis.sums import known_mean
@@ -19,6 +18,8 @@ def cluster_parcels(responses: np.ndarray, count: int = BLOCKS) -> np.ndarray:
     """(rows, parcels) to each parcel's block, numbered from 0."""
     if responses.shape[1] <= count:
         return np.arange(responses.shape[1])
+    from scipy.cluster.vq import kmeans2
+
     series = np.nan_to_num(responses)
     # These points are as far apart as the time series, in far fewer dimensions.
     eigenvalues, basis = np.linalg.eigh(series.T @ series)

@@ -1,8 +1,9 @@
 """P-values by parcel from circular shifts, and false discovery control."""
 
+import math
+
 import numpy as np
 from scipy.fft import irfft, rfft
-from scipy.stats import false_discovery_control
 
 from factory.analysis.timeline import Span, Timeline
 from factory.scoring import reciprocal, standardize
@@ -34,10 +35,17 @@ def shift_p(predictions: np.ndarray, responses: np.ndarray, timeline: Timeline) 
     return np.where(y.any(axis=0), (totals >= totals[0]).mean(axis=0), np.nan)
 
 
+def least_p(timeline: Timeline) -> float:
+    """About the smallest that `shift_p` can give, as short stimuli have few shifts."""
+    return 1 / min(math.prod(span.slots for span in timeline.spans), 1 + SHIFTS)
+
+
 def q_values(p: np.ndarray) -> np.ndarray:
     """Benjamini and Hochberg's adjusted p-values. NaN stays NaN, and is not counted as a test."""
-    q, tested = p.copy(), ~np.isnan(p)
-    q[tested] = false_discovery_control(p[tested])
+    # SciPy has this, but scipy.stats takes longer to import than a small study takes to score.
+    q, tests = p.copy(), (~np.isnan(p)).sum()
+    falling = np.argsort(p)[:tests][::-1]
+    q[falling] = np.minimum.accumulate(p[falling] * tests / np.arange(tests, 0, -1))
     return q
 
 

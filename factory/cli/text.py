@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from factory.errors import listing
+from factory.errors import count, listing
 
 if TYPE_CHECKING:
     from factory.pool.status import MemberStatus
@@ -29,10 +29,6 @@ def stale(members: int) -> str:
 
 def score(r: float | None) -> str:
     return "" if r is None else f"{r:.4f}"
-
-
-def count(number: int, one: str, several: str = "") -> str:
-    return f"{number:,} {one if number == 1 else several or one + 's'}"
 
 
 def plain(text: str) -> str:

@@ -50,7 +50,7 @@ def build_ensemble(
             split: narrow(blocks, map_tasks, chosen, split) for split in _with_gaps(study, used)
         }
 
-    summary = summarize(blocks, fit, used, selection, by_split)
+    summary = summarize(blocks, fit, used, selection, by_split, with_added)
     weights = (selection or fit).weights * fit.gains[:, :, None]
     split_weights = {split: own.weights[:, :, -1] * fit.gains for split, own in by_split.items()}
     Ensemble(
@@ -62,6 +62,11 @@ def build_ensemble(
 def _check(
     workspace: Workspace, study: Study, members: list[StoredMember], select: int | None, folds: int
 ) -> None:
+    if not members and stored_members(workspace):
+        raise InputError(
+            f"Every member in {workspace.root} was added, so --without-added leaves none. "
+            "Leave it out, or run `factory launch-pool`."
+        )
     if not members:
         stale = workspace.stale_members()
         note = f" {stale} belong to data that was prepared earlier." if stale else ""

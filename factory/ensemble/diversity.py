@@ -41,6 +41,7 @@ class Source:
 @dataclass(frozen=True)
 class Diversity:
     mean: float
+    by_member: dict[str, float]  # from the others, by name
     regression: SubsetRegression | None
     sources: dict[str, Source]  # those of backbone, readout and seed that the pool varies
 
@@ -100,10 +101,10 @@ def describe_diversity(
         slope = max(regression.diversity_slope, 0) / (1 - 1 / regression.size)
         return float(slope * added / (2 * len(members) ** 2))
 
-    mean = float(pairs[np.triu_indices(len(members), 1)].mean())
-    return Diversity(
-        mean, regression, {key: Source(found[key], doubling_gain(key)) for key in found}
-    )
+    each = (pairs.sum(axis=1, dtype=float) - pairs.diagonal()) / (len(members) - 1)
+    by_member = {one.name: float(own) for one, own in zip(members, each, strict=True)}
+    sources = {key: Source(found[key], doubling_gain(key)) for key in found}
+    return Diversity(float(each.mean()), by_member, regression, sources)
 
 
 def _agree(recipes: Sequence[dict[str, Any]], keys: Sequence[str]) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 LEAST_FOR_CURVE = 4  # members
 _EXPONENTS = np.linspace(0.05, 3, 2951)
 _DRAWS = 1000
+_FLAT = 1e-5
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,10 @@ class Scaling:
     levels_off: bool  # if not, m_inf is far beyond the data and means nothing
     sizes: list[int]
     r: list[float]  # the mean at each size
+
+    @property
+    def is_flat(self) -> bool:
+        return max(self.r) - min(self.r) < _FLAT
 
 
 def fit_scaling(sizes: Sequence[int], scores: Sequence[np.ndarray]) -> Scaling:

@@ -21,6 +21,7 @@ from factory.study.model import VALIDATION
 @dataclass(frozen=True)
 class Summary:
     members: int
+    with_added: bool  # False if members that were made elsewhere were not to be used
     out_of_fold_r: float
     uniform_r: float
     best_member: str
@@ -46,6 +47,7 @@ def summarize(
     used: Sequence[StoredMember],
     selection: Narrowed | None,
     by_split: Mapping[str, Narrowed],
+    with_added: bool,
 ) -> Summary:
     study, members = blocks.study, blocks.members
     best = max(members, key=lambda member: member.validation_r)
@@ -55,6 +57,7 @@ def summarize(
     names = {member.name for member in members}
     return Summary(
         members=len(members),
+        with_added=with_added,
         out_of_fold_r=_score(fit.r[..., -1]),
         uniform_r=_score(fit.uniform_r),
         best_member=best.name,

@@ -14,8 +14,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from factory.atomic import temporary_folder
 from factory.bars import with_progress
+from factory.errors import count
 from factory.report import drawing, saving
-from factory.report.parts import Cell, Chart, Table, counted
+from factory.report.parts import Cell, Chart, Table
 from factory.report.rendering import Picture, render
 from factory.report.sections.adaptation import adaptation
 from factory.report.sections.analyses import analyses
@@ -79,9 +80,9 @@ def _page(sources: Sources, sections: dict[str, list[Any]], folder: str) -> str:
     )
     study = sources.study
     facts = [
-        counted(len(study.subjects), "subject"),
-        counted(study.parcels, "parcel"),
-        counted(len(sources.members), "member"),
+        count(len(study.subjects), "subject"),
+        count(study.parcels, "parcel"),
+        count(len(sources.members), "member"),
         f"TR {study.tr_s:g} s",
         date.today().isoformat(),
     ]

@@ -12,6 +12,7 @@ import numpy as np
 
 from factory.entries import Arrays, digest
 from factory.report.drawing import new_figure
+from factory.report.parts import number
 from factory.study.atlas import NOWHERE, Atlas
 from factory.workspace import Workspace
 
@@ -115,7 +116,9 @@ def _sliced(atlas: Atlas) -> list[View]:
         # On a grey ground, since a pale parcel would vanish on the page.
         ground = binary_fill_holes(binary_dilation(own >= 0, iterations=6))
         z_mm = image.affine[2, 3] + level * image.affine[2, 2]
-        views.append(View(f"z = {z_mm:.0f} mm", own, np.where(ground, 1.0, np.nan)))
+        views.append(
+            View(f"z = {number(z_mm, 'z.0f').text} mm", own, np.where(ground, 1.0, np.nan))
+        )
     return views
 
 

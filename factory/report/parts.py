@@ -82,9 +82,5 @@ def in_words(interval: Interval, form: str = ".3f") -> str:
     return f"{cell.text} {cell.aside}"
 
 
-def counted(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'s' * (amount != 1)}"
-
-
 def _typeset(value: float, form: str) -> str:
     return f"{value:{form}}".replace("-", "−")

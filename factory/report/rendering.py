@@ -42,7 +42,8 @@ def render(chart: Chart, folder: Path, simulated: bool) -> Picture:
         _stamp(figure)
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
-    figure.set_layout_engine("none")  # Laying out takes longer than drawing, so it is done once.
+    # Laying out is slow, so it is done once. With "none" in place of None, saving draws twice.
+    figure.set_layout_engine(None)
     image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
     image.save(folder / f"{stem}.png", dpi=(DPI, DPI), compress_level=3)
     figure.savefig(folder / f"{stem}.pdf", metadata={"CreationDate": None})

@@ -8,6 +8,7 @@ import numpy as np
 
 from factory.analysis.findings import Found, read_findings
 from factory.analysis.score import Scoring
+from factory.ensemble.folds import FOLDS
 from factory.ensemble.stored import Ensemble
 from factory.entries import Record
 from factory.errors import InputError
@@ -59,6 +60,19 @@ class Sources:
             return "ensemble"
         return "best member" if len(self.members) > 1 else "member"
 
+    @property
+    def rebuild(self) -> str:
+        """The command that builds the ensemble again, with the options that it had."""
+        selected, folds = len(self.summary["selected"]), self.summary["folds"]
+        options = f" --select {selected}" * bool(selected) + f" --folds {folds}" * (folds != FOLDS)
+        return f"ensemble{options}" + " --without-added" * bool(self.left_out)
+
+    @property
+    def left_out(self) -> list[StoredMember]:
+        """The added members, if the ensemble was told to do without them."""
+        with_added = self.summary.get("with_added", True)
+        return [one for one in self.members if not (one.recipe or with_added)]
+
     def scoring(self, split: Split) -> Scoring:
         if split.name == VALIDATION:
             return self.validation
@@ -70,11 +84,14 @@ class Sources:
 
     @cached_property
     def weight_shares(self) -> np.ndarray:
-        """(subjects, parcels, the ensemble's members) of absolute weight. NaN where unscored."""
+        """(subjects, parcels, the ensemble's members) of absolute weight.
+
+        It is NaN where a parcel is unscored, or where nothing predicts it.
+        """
         assert self.ensemble
         size = np.nan_to_num(np.abs(self.ensemble.weights))
         total = size.sum(axis=2, keepdims=True)
-        scored = ~np.isnan(self.validation.scores.r[..., None]) & (total > 0)
+        scored = (np.abs(self.validation.scores.r[..., None]) > 0) & (total > 0)
         return np.where(scored, size * reciprocal(total), np.nan)
 
     @cached_property

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.stats import false_discovery_control
 
 from factory.analysis import bootstrap
 from factory.analysis.bootstrap import Bootstrap
@@ -93,6 +94,7 @@ def test_shifts_find_planted_parcels_and_are_calibrated_on_the_rest():
     p = shift_p(x, y, timeline)
     assert np.isnan(p[-1])
     assert 0.035 < np.mean(p[20:-1] <= 0.05) < 0.065
+    np.testing.assert_allclose(q_values(p), [*false_discovery_control(p[:-1]), np.nan])
     found = q_values(p) <= 0.05
     assert found[:20].all() and found[20:].sum() <= 3
 

@@ -7,13 +7,19 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from factory.analysis.compare import compare
 from factory.cli import main
+from factory.ensemble.build import build_ensemble
 from factory.ensemble.stored import Ensemble
+from factory.errors import InputError
+from factory.executors import in_this_process
+from factory.pool.status import MemberStatus, record_launch
 from factory.predictions import stored_members
 from factory.report import drawing
 from factory.report.build import write_report
-from factory.report.parts import Chart, Heading, Note, Table
+from factory.report.parts import Chart, Heading, Note, Table, in_words
 from factory.report.rendering import SIMULATED, render
+from factory.report.sections import members as members_section
 from factory.report.sections.adaptation import adaptation
 from factory.report.sections.analyses import analyses
 from factory.report.sections.ensemble import ensemble
@@ -38,6 +44,10 @@ def column(rows, key):
 def parts_of(section, workspace, kind):
     with drawing.styled():
         return [one for one in section(Sources.of(workspace)).parts if isinstance(one, kind)]
+
+
+def words_of(section, workspace):
+    return " ".join(parts_of(section, workspace, str))
 
 
 def factory(workspace, *arguments):
@@ -137,13 +147,94 @@ def test_an_ensemble_that_is_old_or_broken_is_said_to_be(tmp_path):
     bold, members = simulate_pool([1, 0.5, 0.2])
     workspace = pool_workspace(tmp_path, bold, members[:2])
     ensemble_here(workspace)
-    workspace.ensemble_work.clear()
-    assert [note.command for note in parts_of(ensemble, workspace, Note)] == ["ensemble --folds 5"]
+    record = workspace.ensemble.record()
+    del record["summary"]["diversity"]["by_member"], record["summary"]["with_added"]
+    workspace.ensemble.write(record, workspace.ensemble.arrays())
+    assert [note.command for note in parts_of(ensemble, workspace, Note)] == ["ensemble"]
     add_arrays(workspace, {"late": by_recording(members[2])})
     assert "gained 1 member" in parts_of(scores, workspace, Note)[0].text
     add_arrays(workspace, {"m00": by_recording(members[2])}, replace=True)
     told = parts_of(scores, workspace, Note)[0].text
     assert "changed or gone" in told and "the scores of m01" in told
+
+
+def test_each_members_diversity_outlives_the_working_files(tmp_path):
+    bold, members = simulate_pool([1, 1])
+    workspace = pool_workspace(tmp_path, bold, [*members, members[0]])
+    mean = ensemble_here(workspace).diversity.mean
+    workspace.ensemble_work.clear()
+    rows = parts_of(ensemble, workspace, Chart)[-1].numbers[1:]
+    # Of the three pairs one is a copy, so the other two have 1.5 times the mean.
+    expected = {"m00": 0.75 * mean, "m01": 1.5 * mean, "m02": 0.75 * mean}
+    assert {row[0]: row[3] for row in rows} == pytest.approx(expected, rel=1e-3)
+
+
+def test_members_left_out_on_purpose_are_not_called_new(tmp_path):
+    workspace = planted_pool(tmp_path, twins(["x"]), np.ones(2), 0.5)
+    noise = {f"{s}/ep{at}": np.eye(40, 2) for s in "ab" for at in range(5)}
+    add_arrays(workspace, {"theirs": noise})
+    build_ensemble(workspace, 1, 4, in_this_process, with_added=False)
+    assert "without the pool's 1 added member" in (told := words_of(scores, workspace))
+    assert "trained elsewhere" not in told and not parts_of(scores, workspace, Note)
+    planted_pool(tmp_path, twins(["x", "y"]), np.ones(2), 0.5)
+    (note,) = parts_of(scores, workspace, Note)
+    assert "gained 2 members" in note.text
+    assert note.command == "ensemble --select 1 --folds 4 --without-added"
+
+
+def test_gaps_and_failures_are_told_and_an_unpredicted_parcel_has_no_weight(tmp_path):
+    bold, predictions = simulate_pool([1, 1])
+    for own in predictions:
+        own[:, :, 0] = np.nan
+    workspace = pool_workspace(tmp_path, bold, predictions[:1])
+    partial = {key: own for key, own in by_recording(predictions[1]).items() if "film" not in key}
+    add_arrays(workspace, {"partial": partial})
+    with pytest.raises(InputError, match="--without-added leaves none"):
+        build_ensemble(workspace, with_added=False)
+    r = ensemble_here(workspace).split_out_of_fold_r["test"]
+    told = words_of(scores, workspace)
+    assert f"That version's validation r is {r:.3f}" in told and "trained elsewhere" in told
+    weights = np.array([row[2:] for row in parts_of(ensemble, workspace, Chart)[0].numbers[1:]])
+    np.testing.assert_allclose(weights.sum(axis=1), [np.nan, *[1] * 7], rtol=1e-5)
+    record_launch(workspace, {"id": MemberStatus("broken", "failed", {}, None)})
+    table, note = parts_of(members_section.members, workspace, Table | Note)
+    assert {row[table.header.index("gaps in")] for row in table.rows} == {"test, validation"}
+    assert "1 failed" in note.text
+
+
+def test_an_ensemble_that_adds_nothing_is_said_to(tmp_path):
+    bold, (member,) = simulate_pool([1])
+    workspace = pool_workspace(tmp_path, bold, [member] * 4)
+    ensemble_here(workspace)
+    told = words_of(ensemble, workspace)
+    assert "curve is flat" in told and "projected" not in told and "below the best" not in told
+    record = workspace.ensemble.record()
+    record["summary"]["best_member_out_of_fold_r"] += 0.01
+    workspace.ensemble.write(record, workspace.ensemble.arrays())
+    assert "below the best single member" in words_of(ensemble, workspace)
+
+
+@pytest.mark.parametrize(("gain", "resolved"), [(0.15, False), (3, True)])
+def test_the_adapters_gain_is_judged_as_compare_judges_it(tmp_path, gain, resolved):
+    workspace = planted_pool(tmp_path, twins(["x"], seeds=3), np.ones(60), gain)
+    compared, told = compare(workspace, "adapter"), words_of(adaptation, workspace)
+    (found,) = compared.differences
+    assert found.difference.excludes_zero and found.resolved == resolved
+    assert in_words(found.difference, "+.4f") in told and f"{compared.seed_threshold:.4f}" in told
+    assert ("not resolved" not in told) == resolved
+
+
+def test_a_split_too_short_for_any_parcel_to_pass_says_so(tmp_path):
+    workspace = planted_pool(tmp_path, twins(["x"]), np.r_[9, np.zeros(19)], 0.5)
+    assert words_of(scores, workspace).count("no p-value under about 0.025") == 1
+
+
+def test_no_label_is_cut_off_a_single_map_by_name(hostile):
+    with drawing.styled():
+        figure = parts_of(scores, hostile[0], Chart)[0].figure
+        figure.set_figheight(1.65)  # as with a few short names
+        (label,) = figure.texts
+        assert label.get_window_extent().height < figure.bbox.height
 
 
 def test_the_first_formats_workspace_gets_a_report(tmp_path):
@@ -187,7 +278,6 @@ def test_an_analysis_is_outdated_by_what_it_rests_on_and_by_nothing_else(tmp_pat
 
 def test_attribution_maps_sum_to_each_parcels_r(tmp_path, tiny, monkeypatch, capsys):
     from factory.analysis.attribution import attribution
-    from factory.executors import in_this_process
     from tests.analysis.probing import printed, train_twins
 
     workspace = simulated_study(tmp_path, rows=20, validation_episodes=2)

@@ -1,16 +1,15 @@
 """What adapters add: each adapted member against the frozen one that is like it in all else."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
-from functools import partial
+from itertools import chain
 
 from factory.analysis.bootstrap import Interval
-from factory.analysis.compare import _scores as kept_scores
-from factory.analysis.pairs import find_pairs
+from factory.analysis.compare import score_members, seed_threshold
+from factory.analysis.pairs import find_pairs, seed_groups
 from factory.analysis.scorer import Scores
 from factory.analysis.sums import known_mean
-from factory.bars import with_progress
+from factory.errors import count
 from factory.predictions import StoredMember
 from factory.recipe import Recipe
 from factory.report import drawing
@@ -20,15 +19,12 @@ from factory.report.parts import (
     Part,
     Section,
     Table,
-    counted,
     estimate,
     in_words,
     number,
 )
 from factory.report.sources import Sources, by_backbone
 from factory.study.model import VALIDATION
-
-_THREADS = 4  # Each holds one member's predictions.
 
 Twins = list[tuple[StoredMember, StoredMember]]  # frozen, then adapted
 
@@ -57,10 +53,8 @@ def adaptation(sources: Sources) -> Section:
 
     scorer = sources.validation.scorer
     needed = {one.id: one for twins in groups.values() for pair in twins for one in pair}
-    score = partial(kept_scores, sources.workspace, scorer, VALIDATION)
-    with ThreadPoolExecutor(_THREADS) as threads:
-        scored = with_progress("Scoring members", threads.map(score, needed.values()), len(needed))
-        scores = dict(zip(needed, scored, strict=True))
+    scored = score_members(sources.workspace, scorer, VALIDATION, [*needed.values()])
+    scores = dict(zip(needed, scored, strict=True))
 
     def means(twins: Twins) -> tuple[Scores, Scores, Scores]:
         frozen, adapted = (Scores.mean([scores[pair[at].id] for pair in twins]) for at in (0, 1))
@@ -73,7 +67,6 @@ def adaptation(sources: Sources) -> Section:
     every = [pair for pair in every if Recipe(**pair[0].recipe or {}).weights_seed is None] or every
     gain = means(every)[2]
     overall = scorer.interval(gain)
-    verdict = "" if overall.excludes_zero else ", which these recordings cannot tell from zero"
     cells = [
         (
             row.backbone,
@@ -86,13 +79,14 @@ def adaptation(sources: Sources) -> Section:
         for row in rows
     ]
     parts: list[Part] = [
-        f"Over {counted(len(every), 'pair')} of members that differ only in having an adapter, "
-        f"adapting changes validation r by {in_words(overall, '+.4f')}{verdict}.",
+        f"Over {count(len(every), 'pair')} of members that differ only in having an adapter, "
+        f"adapting changes validation r by {in_words(overall, '+.4f')}. "
+        + _verdict(overall, sources.members, every),
         _chart(rows, scorer.resampled),
         Table(("backbone", "adapter", "pairs", "frozen r", "adapted r", "gain"), cells),
         sources.mapper.chart(
             "adapter-gain",
-            "Where adapting helps",
+            "What adapting changes",
             "Validation r of adapted less frozen members, as a mean over pairs and subjects.",
             {"adapted − frozen": known_mean(gain.r, axis=0)},
             "gain in r",
@@ -100,6 +94,20 @@ def adaptation(sources: Sources) -> Section:
         ),
     ]
     return Section(title, parts)
+
+
+def _verdict(gain: Interval, members: list[StoredMember], twins: Twins) -> str:
+    """By the rule of `analyze compare`: the gain must pass both its interval and the seeds."""
+    if not gain.excludes_zero:
+        return "These recordings cannot tell that from zero."
+    trained, paired = [one for one in members if one.recipe], {one.id for one in chain(*twins)}
+    groups = seed_groups([Recipe(**one.recipe or {}) for one in trained])
+    groups = [own for own in groups if any(trained[at].id in paired for at in own)]
+    threshold = seed_threshold([[trained[at].validation_r for at in own] for own in groups])
+    if threshold is None:
+        return "None was trained with a second seed, so the luck of training is unknown."
+    size = "more than" if abs(gain.value) > threshold else "not resolved, as it is within"
+    return f"That is {size} the {threshold:.4f} by which seeds alone can part two members."
 
 
 def _twins(members: list[StoredMember]) -> Iterator[tuple[tuple[str, str], Twins]]:

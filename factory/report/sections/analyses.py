@@ -32,7 +32,8 @@ def analyses(sources: Sources) -> Section:
         if finding.kind == "attribution" and not found.changed:
             parts.append(_attribution(sources, found, finding))
     if bare := [unquote(one.table.stem) for one in sources.findings if not one.finding]:
-        parts.append(Note(f"Only a table was kept of {listing(bare)}. Run them again to see them."))
+        told = f"Only a table was kept of {listing(bare)}. Run an analysis again to see it here."
+        parts.append(Note(told))
     kinds = {one.finding.kind for one in sources.findings if one.finding}
     if "attribution" not in kinds and any(member.recipe for member in sources.members):
         lack = "Attribution would show here what picture, sound and words supply to each parcel."

@@ -2,13 +2,13 @@
 
 from contextlib import suppress
 
-from factory.errors import InputError
+from factory.errors import InputError, count
 from factory.pool.costs import H100_TFLOPS, Shape
 from factory.pool.estimate import Planner
 from factory.pool.finished import member_of
 from factory.pool.options import Options
 from factory.predictions import StoredMember
-from factory.report.parts import Cell, Part, Section, Table, counted, number
+from factory.report.parts import Cell, Part, Section, Table, number
 from factory.report.sources import Sources, by_backbone
 
 _PACK_SIZE = 4  # as in a pool file that gives none
@@ -47,7 +47,7 @@ def cost(sources: Sources) -> Section:
     if sources.summary.get("selected"):
         selected = [one for one in sources.members if one.name in sources.summary["selected"]]
         if all(one.recipe for one in selected):
-            backbones = counted(len(by_backbone(selected)), "backbone")
+            backbones = count(len(by_backbone(selected)), "backbone")
             sentences.append(f"The selected members need {backbones} to predict a new stimulus.")
     header = "backbone", "members", "worker time, measured", "on disk", "H100 time, projected"
     parts: list[Part] = [" ".join(sentences), Table(header, rows)]

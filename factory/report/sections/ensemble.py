@@ -3,28 +3,35 @@
 import numpy as np
 
 from factory.analysis.sums import known_mean
-from factory.report.parts import Heading, Note, Part, Section, Table, counted, number
+from factory.errors import count
+from factory.report.parts import Heading, Note, Part, Section, Table, number
 from factory.report.sections.pool import diversity, scaling
 from factory.report.sources import Sources, backbone_of, by_backbone
 from factory.scoring import mean_score
+
+_LEAST_SHOWN = 1e-4  # A smaller difference in r is not seen in the table.
 
 
 def ensemble(sources: Sources) -> Section:
     if not sources.ensemble or len(sources.ensemble.members) < 2:
         return Section("Ensemble", [])
     summary = sources.summary
+    best = summary["best_member_out_of_fold_r"]
     ways = {
-        "the best single member": summary["best_member_out_of_fold_r"],
-        "the plain mean of all members": summary["uniform_r"],
-        f"all {summary['members']:,} members, weighted": summary["out_of_fold_r"],
+        "the best single member, picked without each fold": best,
+        f"the plain mean of all {summary['members']:,}": summary["uniform_r"],
+        f"all {summary['members']:,}, weighted": summary["out_of_fold_r"],
     }
     if selected := summary["selected"]:
         ways[f"the {len(selected):,} selected, weighted"] = summary["selected_out_of_fold_r"]
+    loses = [*ways.values()][-1] < best - _LEAST_SHOWN
     folds = "episodes" if summary["folds_by_episode"] else "time blocks"
     parts: list[Part] = [
         "The ensemble is a weighted sum of members, with its own weights for each subject and "
         f"parcel. Each score here is out of fold, over {summary['folds']} folds of {folds}: "
-        "whatever is picked or weighted is scored on rows that had no say in it.",
+        "whatever is picked or weighted is scored on rows that had no say in it."
+        + " Here the ensemble scores below the best single member."
+        * loses,
         Table(
             ("prediction from", "validation r"),
             [(way, number(r, ".4f")) for way, r in ways.items()],
@@ -35,7 +42,7 @@ def ensemble(sources: Sources) -> Section:
     ]
     if "diversity" not in summary:
         lack = "An earlier version built this ensemble. Build it again for scaling and diversity."
-        return Section("Ensemble", [*parts, Note(lack, "ensemble")])
+        return Section("Ensemble", [*parts, Note(lack, sources.rebuild)])
     return Section("Ensemble", [*parts, *scaling(sources), *diversity(sources)])
 
 
@@ -58,9 +65,9 @@ def _selected(sources: Sources) -> list[Part]:
     ]
     return [
         Heading("Selected members"),
-        f"The ensemble keeps {counted(len(names), 'member')}. Each was picked for adding the most "
-        "to those before it, so they need not be the best on their own. For the validation scores, "
-        "the pick was made again without each fold.",
+        f"The ensemble keeps {count(len(names), 'member')}. Each was picked for bringing those "
+        "before it closest to the whole ensemble, so they need not be the best on their own. For "
+        "the validation scores, the pick was made again without each fold.",
         Table(("pick", "member", "backbone", "r alone", "weight"), rows),
     ]
 

@@ -1,12 +1,13 @@
 """Every finished member, in one table."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from factory.adapters import ADAPTERS
+from factory.ensemble.gaps import find_gaps
 from factory.pool.status import read_status
 from factory.recipe import Recipe
-from factory.report.parts import Cell, Note, Part, Section, Table, counted, number
+from factory.report.parts import Cell, Note, Part, Section, Table, number
 from factory.report.sources import Sources, backbone_of
 from factory.scoring import mean_score
 
@@ -23,24 +24,27 @@ def members(sources: Sources) -> Section:
     if sources.ensemble:
         ids = [member.id for member in sources.ensemble.members]
         weights = dict(zip(ids, mean_score(sources.weight_shares), strict=True))
+    gaps = defaultdict(set)
+    for gap in find_gaps(sources.study, sources.members):
+        gaps[gap.member].add(gap.split)
     rows = [
         (
             member.name,
             number(member.validation_r, ".4f"),
             number(weights.get(member.id) or None, ".1%"),
             backbone_of(member),
+            ", ".join(sorted(gaps[member.name])),
             *(_setting(recipes.get(member.id, {}).get(key)) for key in keys),
         )
         for member in sorted(sources.members, key=lambda one: -one.validation_r)
     ]
+    header = "member", "r", "weight", "backbone", "gaps in", *(k.replace("_", " ") for k in keys)
     parts: list[Part] = [
-        f"The pool's {counted(len(rows), 'member')}, each with its own r on validation"
+        "Each finished member, with its own r on validation"
         + " and its mean share of the ensemble's absolute weight" * bool(weights)
         + "."
         + " The top of the list is partly luck. Press a heading to sort by it." * (len(rows) > 1),
-        Table(
-            ("member", "r", "weight", "backbone", *(key.replace("_", " ") for key in keys)), rows
-        ),
+        Table(header, rows),
     ]
     states = Counter(one.state for one in read_status(sources.workspace).members)
     del states["done"]

@@ -4,9 +4,6 @@ import numpy as np
 from matplotlib.ticker import NullLocator
 
 from factory.analysis.bootstrap import Interval
-from factory.ensemble.blocks import Blocks
-from factory.ensemble.fit import Fit
-from factory.ensemble.folds import make_folds
 from factory.ensemble.scaling import LEAST_FOR_CURVE, Scaling
 from factory.report import drawing
 from factory.report.parts import Chart, Heading, Note, Part, Table, in_words, number
@@ -20,6 +17,8 @@ def scaling(sources: Sources) -> list[Part]:
     if not sources.summary["scaling"]:
         return [heading, f"A scaling curve needs at least {LEAST_FOR_CURVE} members."]
     curve = Scaling(**sources.summary["scaling"])
+    if curve.is_flat:
+        return [heading, "The scaling curve is flat, so one member is as good as all."]
 
     def fitted(sizes: np.ndarray) -> np.ndarray:
         return curve.m_inf - curve.A * sizes**-curve.b
@@ -49,9 +48,11 @@ def scaling(sources: Sources) -> list[Part]:
         ("members", "r", "fitted_r"),
         *zip(curve.sizes, curve.r, fitted(np.array(curve.sizes, float)), strict=True),
     ]
+    last_step = number(curve.r[-1] - curve.r[-2], "+.4f")
     return [
         heading,
-        "Twice as many members like these are projected to change r by "
+        f"From {curve.sizes[-2]:,} members to {most:,}, r changed by {last_step.text}. "
+        "Twice as many members like these are projected to change it by "
         f"{told('doubling_gain', '+.4f')}. {limit}",
         Chart("scaling", "The scaling curve", caption, figure, numbers),
     ]
@@ -75,20 +76,19 @@ def diversity(sources: Sources) -> list[Part]:
         for name, own in found["sources"].items()
     ]
     header = "members that differ in", "diversity", "projected gain, if doubled that way"
-    return [*parts, Table(header, rows, sortable=False)] if rows else parts
+    if rows:
+        parts.append(Table(header, rows, sortable=False))
+    if rows and fit:
+        parts.append("These projections assume that new members would be as good as the old.")
+    return parts
 
 
 def _each(sources: Sources) -> Part:
     assert sources.ensemble
-    members, study = sources.ensemble.members, sources.study
-    blocks = Blocks(sources.workspace, study, members, make_folds(study, sources.summary["folds"]))
-    selected = sources.summary["selected"]
-    if not blocks.entry("fit").exists():
-        options = f" --select {len(selected)}" * bool(selected) + f" --folds {blocks.folds.count}"
-        lack = "Each member's diversity is in the ensemble's working files, which are gone or old."
-        return Note(lack, f"ensemble{options}")
-    pairs = Fit.load(blocks).diversity
-    x = (pairs.sum(axis=1) - pairs.diagonal()) / (len(members) - 1)
+    members, selected = sources.ensemble.members, sources.summary["selected"]
+    if not (by_member := sources.summary["diversity"].get("by_member")):
+        return Note("An earlier version built this ensemble. Build it again.", sources.rebuild)
+    x = np.array([by_member[member.name] for member in members])
     y = np.array([member.validation_r for member in members])
     is_selected = np.isin([member.name for member in members], selected)
 

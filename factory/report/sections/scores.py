@@ -5,9 +5,9 @@ from dataclasses import astuple
 
 from factory.analysis.bootstrap import Interval
 from factory.analysis.score import Scoring
-from factory.analysis.shifts import FALSE_DISCOVERY_RATE
+from factory.analysis.shifts import FALSE_DISCOVERY_RATE, least_p
 from factory.analysis.sums import known_mean
-from factory.errors import InputError
+from factory.errors import InputError, count
 from factory.report import drawing
 from factory.report.parts import (
     Cell,
@@ -18,7 +18,6 @@ from factory.report.parts import (
     Part,
     Section,
     Table,
-    counted,
     estimate,
     number,
 )
@@ -31,7 +30,11 @@ Row = tuple[str, Interval, float | None]  # a name, its r and the baseline's
 
 
 def scores(sources: Sources) -> Section:
-    parts = [*_what_is_scored(sources), *_of_split(sources, sources.validation)]
+    parts = [
+        *_what_is_scored(sources),
+        *_of_added(sources),
+        *_of_split(sources, sources.validation),
+    ]
     for split in sources.study.predicted_splits:
         if split.name != VALIDATION:
             parts += _of_test_split(sources, split)
@@ -43,15 +46,26 @@ def _what_is_scored(sources: Sources) -> list[Part]:
         told = f"{sources.why_no_ensemble} These are the scores of {sources.stand_in}."
         return [Note(told, "ensemble" * (len(sources.members) > 1))]
     kept, pool = len(sources.summary["selected"]), len(sources.ensemble.members)
-    used = f"{kept:,} of the pool's " * bool(kept) + counted(pool, "member")
-    parts: list[Part] = [
-        f"How closely the ensemble of {used} follows recordings that were held out of "
-        "training. "
+    used = f"{kept:,} selected from " * bool(kept) + count(pool, "member")
+    told = (
+        f"How closely the ensemble of {used} follows recordings that were held out of training. "
         "The score, r, is the correlation between predicted and measured responses."
+    )
+    if left_out := len(sources.left_out):
+        told += f" The ensemble was built without the pool's {count(left_out, 'added member')}."
+    if later := len(sources.members) - pool - left_out:
+        return [told, Note(f"The pool has since gained {count(later, 'member')}.", sources.rebuild)]
+    return [told]
+
+
+def _of_added(sources: Sources) -> list[Part]:
+    scored = [one for one in sources.members if one.name == sources.stand_in]
+    if all(one.recipe for one in (sources.ensemble.members if sources.ensemble else scored)):
+        return []
+    return [
+        "Added members were trained elsewhere, so these scores are fair only if those members "
+        "never saw the recordings that score them."
     ]
-    if later := len(sources.members) - pool:
-        parts.append(Note(f"The pool has since gained {counted(later, 'member')}.", "ensemble"))
-    return parts
 
 
 def _of_test_split(sources: Sources, split: Split) -> list[Part]:
@@ -97,9 +111,9 @@ def _of_split(sources: Sources, scoring: Scoring) -> list[Part]:
         sources.mapper.chart(
             f"r-{split}",
             f"Prediction by parcel, on {split}",
-            "Each parcel's r, as a mean over subjects.",
+            "Each parcel's r, as a mean over subjects, whether or not it is above chance.",
             maps,
-            "r between predicted and measured",
+            "correlation, r",
             "inferno",
         ),
         *_by(sources, split, "subject", [everyone, *subjects] if subjects[1:] else subjects),
@@ -122,7 +136,13 @@ def _verdict(model: str, gain: Interval | None) -> list[str]:
 
 def _role(sources: Sources, split: str) -> str:
     if split != VALIDATION:
-        return "No weight or member on this page was chosen with these recordings."
+        told = "No weight or member on this page was chosen with these recordings."
+        if (r := sources.summary.get("split_out_of_fold_r", {}).get(split)) is not None:
+            told += (
+                " Members have gaps here, so the ensemble was weighted again without what they "
+                f"lack. That version's validation r is {number(r).text}."
+            )
+        return told
     if sources.ensemble:
         return (
             "Weights are fitted on these recordings, so the score is out of fold: each part "
@@ -141,13 +161,21 @@ def _method(scoring: Scoring) -> str:
         f"Brackets hold 95% intervals, from a bootstrap over {scoring.scorer.resampled}.",
         f"Above chance means at a false discovery rate of {FALSE_DISCOVERY_RATE:.0%}.",
     ]
+    least = least_p(scoring.scorer.timeline)
+    if not scoring.significant_parcels and least * len(scoring.p) > FALSE_DISCOVERY_RATE:
+        sentences.append(
+            f"This split allows no p-value under about {least:.2g}, so even a perfect prediction "
+            "passes only beside others."
+        )
     if unscored := scoring.unscored_parcels:
         sentences.append(
-            f"Left out as constant or missing, summed over subjects: {counted(unscored, 'parcel')}."
+            f"Left out as constant or missing, summed over subjects: {count(unscored, 'parcel')}."
         )
     if lacking := int((scoring.scores.r == 0).sum()):
-        parcels = counted(lacking, "parcel")
-        sentences.append(f"Not predicted and so scored as zero, summed over subjects: {parcels}.")
+        parcels = count(lacking, "parcel")
+        sentences.append(
+            f"Scored as zero for want of a prediction, summed over subjects: {parcels}."
+        )
     return " ".join(sentences)
 
 

@@ -56,8 +56,9 @@ def traces(sources: Sources) -> Section:
     who = study.subjects[subject]
     if len(scoring.subjects) > 1:
         who += ", the subject with the median score"
+    part = f"the first {shown:,} of" if where[shown:] else "all"
     caption = (
-        f"From {who}: the first {shown:,} of {len(where):,} validation rows. Parcels are ranked "
+        f"From {who}: {part} {len(where):,} validation rows. Parcels are ranked "
         "by their r on all those rows, so the best one flatters and the median one is typical. "
         "Predictions are scaled to the variance of the measurements."
         + " Upright lines separate the recordings."
