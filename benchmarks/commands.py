@@ -7,18 +7,24 @@ which with --keep go on from an earlier run.
 """
 
 import argparse
-import shlex
 import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.markdown import markdown
 from benchmarks.measure import measure
 from factory.demo.simulate import Design, simulate
+from factory.ensemble.export import by_recording
+from factory.study.model import Study
 from factory.study.prepare import prepare
+from factory.workspace import Workspace
+from tests.algonauts_tree import build_tree
 from tests.commands import factory
-from tests.support import write_yaml
+from tests.fmriprep_tree import Tree
+from tests.support import add_arrays, ensemble_here, write_backbone, write_yaml
 from tests.tiny import tiny_backbone
 
 SMALL = Design(parcels=100, rows=60, training_episodes=5, validation_episodes=5, films=True)
@@ -28,72 +34,85 @@ GROWN = {
     "parcels": replace(SMALL, parcels=1000),
     "subjects": replace(SMALL, subjects=40),
 }
-COMMANDS = """
+PROGRAMS = {
+    "API: `load`, `predict`, `save`": "import factory; "
+    "factory.load().predict('new/train1.mkv', 'new/train1.tsv').save('api.npz')",
+}
+# In an order in which a user might run them. The part before any arrow is the label.
+STEPS = f"""
     --help
     prepare study.yaml
-    launch-pool pool.yaml --dry-run
-    fetch pool.yaml
-    screen space.yaml --trials 4 --replace
-    launch-pool pool.yaml
+    prepare DERIVATIVES -> prepare bids --atlas scans/atlas.nii.gz --workspace scans/workspace
+    launch-pool --dry-run -> launch-pool pool.yaml --dry-run
+    fetch -> fetch pool.yaml
+    screen --trials 4 -> screen space.yaml --trials 4 --replace
+    launch-pool -> launch-pool pool.yaml
     status
     ensemble --select 3
     score
-    analyze compare --by adapter
+    analyze compare -> analyze compare --by adapter
     analyze noise-ceiling
     analyze residual
-    analyze attribution --chunk-s 20
-    analyze transfer --to other/workspace
-    analyze new-subject --to other/workspace
-    analyze leave-one-out --groups 2
-    export predictions --split validation --out out.npz
-    export member MEMBER --out member
-    predict new/train1.mkv --words new/train1.tsv --out new.npz
-    predict new/train1.mkv --words new/train1.tsv --out new.tsv --member member
+    analyze attribution
+    analyze transfer -> analyze transfer --to other/workspace
+    analyze new-subject -> analyze new-subject --to other/workspace
+    analyze leave-one-out -> analyze leave-one-out --groups 2
     report
-    add-members out.npz --replace
-"""
-API = """
-import factory
-model = factory.load("workspace")
-model.predict("new/train1.mkv", words="new/train1.tsv").save("api.npz")
+    export predictions -> export predictions --split validation --out out.npz
+    export submission -> export submission --split id --out id.zip --workspace challenge
+    export member -> export member MEMBER --out member
+    predict -> predict new/train1.mkv --words new/train1.tsv --out new.npz
+    predict --member -> predict new/train1.mkv --words new/train1.tsv --out a.tsv --member member
+    {next(iter(PROGRAMS))}
+    add-members -> add-members out.npz --replace
 """
 
 
-def write_study(folder, design, scale):
-    """Beside it are another cohort and a new film, which grow too, and a pool of four."""
+def write_inputs(folder, design, scale):
+    """The study, another cohort, a new film, scans and a challenge, and a pool of four."""
     for name in ("other", "new"):
         (folder / name).mkdir(parents=True)
     simulate(folder, design)
-    other = simulate(folder / "other", replace(design, cohort=1))
-    prepare(other, folder / "other" / "workspace")
-    new = replace(
-        SMALL, rows=scale * SMALL.rows, training_episodes=1, validation_episodes=0, seed=1
-    )
-    simulate(folder / "new", new)
-    spec = tiny_backbone("assembled", folder / "model")
-    keys = ("family", "model", "vision_model", "audio_model")
-    write_yaml(folder / "tiny.yaml", {key: getattr(spec, key) for key in keys})
+    prepare(simulate(folder / "other", replace(design, cohort=1)), folder / "other" / "workspace")
+    one_film = {"training_episodes": 1, "validation_episodes": 0, "seed": 1}
+    simulate(folder / "new", replace(SMALL, rows=scale * SMALL.rows, **one_film))
+    scans = Tree(folder / "scans")
+    for subject in range(2 * scale):
+        scans.add(f"sub-{subject}_task-story")
+    (folder / "bids").symlink_to(scans.derivatives)
+    _write_challenge(folder, scale)
+
+    write_backbone(folder / "tiny.yaml", tiny_backbone("assembled", folder / "model"))
     recipe = {"backbone": "tiny.yaml", "width": 16}
     grid = {"adapter": ["none", "lora"], "readout": ["linear", "cross_attention"]}
     write_yaml(folder / "pool.yaml", {"recipe": recipe, "grids": [grid]})
     write_yaml(folder / "space.yaml", {"recipe": recipe, "search": {"rank": [1, 2, 4, 8]}})
 
 
+def _write_challenge(folder, scale):
+    """With an ensemble of one added member."""
+    prepare(build_tree(folder / "tree", SMALL.parcels, rows=20 * scale), folder / "challenge")
+    workspace, rng, arrays = Workspace.open(folder / "challenge"), np.random.default_rng(0), {}
+    for split in Study.load(workspace).predicted_splits:
+        arrays |= by_recording(split, rng.normal(size=(split.rows, SMALL.parcels)))
+    add_arrays(workspace, {"noise": arrays})
+    ensemble_here(workspace)
+
+
 def costs(folder, words):
-    """Each command's label and cost, in an order in which a user might run them."""
-    for line in map(str.strip, COMMANDS.strip().splitlines()):
-        if is_picked(line, words):
-            arguments = [_best(folder) if one == "MEMBER" else one for one in shlex.split(line)]
-            yield f"`{line}`", measure(folder, *arguments)
-        if line.startswith("report") and is_picked("API", words):
-            yield "API: load, predict, save", measure(folder, program=[sys.executable, "-c", API])
+    """Each step's label and cost."""
+    for step in map(str.strip, STEPS.strip().splitlines()):
+        label, _, line = step.partition(" -> ")
+        if words and not any(word in label for word in words):
+            continue
+        if label in PROGRAMS:
+            yield label, measure(folder, program=[sys.executable, "-c", PROGRAMS[label]])
+        else:
+            own = [_adapted(folder) if one == "MEMBER" else one for one in (line or label).split()]
+            yield f"`{label}`", measure(folder, *own)
 
 
-def is_picked(label, words):
-    return not words or any(word in label for word in words)
-
-
-def _best(folder):
+def _adapted(folder):
     members = factory(folder, "status")["members"]
     return next(one["name"] for one in members if one.get("adapter") == "lora")
 
@@ -102,9 +121,9 @@ def run(root, grow, words):
     rows = {}
     for name, design, scale in [("small", SMALL, 1), (grow, GROWN[grow], 10)]:
         if not (root / name).exists():
-            write_study(root / name, design, scale)
+            write_inputs(root / name, design, scale)
         for label, cost in costs(root / name, words):
-            print(name, label, replace(cost, output=""), file=sys.stderr, flush=True)
+            print(name, label, cost, file=sys.stderr, flush=True)
             rows.setdefault(label, []).append(cost)
     return markdown(
         ["command", "time", "at 10×", "memory", "at 10×", "longest silence"],

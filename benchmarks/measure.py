@@ -16,13 +16,12 @@ class Cost:
     seconds: float
     peak_gb: float  # of all its processes together
     silence_s: float  # the longest stretch in which it printed nothing
-    output: str
 
 
 def measure(folder, *arguments, **options):
     began, peak = time.perf_counter(), 0
     with start(folder, *arguments, **options) as process, ThreadPoolExecutor(2) as threads:
-        output = threads.submit(process.stdout.read)
+        threads.submit(process.stdout.read)
         heard = threads.submit(_listen, process.stderr, began)
         while not heard.done():
             with suppress(psutil.Error):
@@ -33,7 +32,7 @@ def measure(folder, *arguments, **options):
                 heard.result(timeout=min(1, (time.perf_counter() - began) / 10))
     printed, silence_s = heard.result()
     assert process.returncode == 0, printed.decode()
-    return Cost(time.perf_counter() - began, peak / 1e9, silence_s, output.result())
+    return Cost(time.perf_counter() - began, peak / 1e9, silence_s)
 
 
 def _listen(stream, last_s):

@@ -20,6 +20,11 @@ def write_yaml(path, document):
     return path
 
 
+def write_backbone(path, spec):
+    keys = ("family", "model", "vision_model", "audio_model")
+    return write_yaml(path, {key: getattr(spec, key) for key in keys})
+
+
 def smooth_noise(rng, *shape):
     """Unit variance, and correlated along the last axis but one, as BOLD is."""
     return lfilter([0.8], [1, -0.6], rng.normal(size=shape), axis=-2)

@@ -58,7 +58,7 @@ def imported():
 
 
 def test_imports_point_only_downward(imported):
-    assert {module.split(".")[0] for module in imported} <= DEPTH.keys()
+    assert {module.split(".")[0] for module in imported} == DEPTH.keys()
     edges = {
         (module.split(".")[0], name.split(".")[1], module)
         for module, names in imported.items()

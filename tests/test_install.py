@@ -70,6 +70,7 @@ def test_a_git_url_and_a_wheel_install_the_same_files_and_the_demo_runs(reposito
     summary = factory("demo")
     assert summary["simulated"]
     assert summary["out_of_fold_r"] > max(0.3, summary["uniform_r"], summary["best_member_r"])
+    assert "Simulated data" in (tmp_path / summary["report"]).read_text()
     members = factory("status")["members"]
     r = {(member["adapter"], member["readout"]): member["validation_r"] for member in members}
     assert all(r["lora", readout] > r["none", readout] for _, readout in r)
