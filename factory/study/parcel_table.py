@@ -55,8 +55,11 @@ def read_parcels(path: Path, count: int | None = None) -> list[Parcel]:
         if regions:
             parcel = Parcel(parcel.name, spelled[regions[at].casefold()], label)
         parcels.append(parcel)
+    # In a volume, only label 0 is no parcel: Destrieux's has a label for the medial wall.
     if len(parcels) != count:
-        parcels = [parcel for parcel in parcels if not is_background(parcel.name)]
+        parcels = [one for one in parcels if one.label or not is_background(one.name)]
+    if len(parcels) != count:
+        parcels = [one for one in parcels if not is_background(one.name)]
     if count is not None and len(parcels) != count:
         raise InputError(
             f"{path} has {len(parcels):,} rows, and the study has {count:,} parcels. "

@@ -197,13 +197,13 @@ def test_several_stimuli_in_a_run_become_recordings_without_the_rest_between(tmp
 )
 def test_events_become_showings(tmp_path, rows, expected):
     write_events(tmp_path / "events.tsv", *rows)
-    found, _ = read_showings(tmp_path / "events.tsv")
+    found, _ = read_showings(tmp_path / "events.tsv", {})
     assert [(one.file, one.onset_s, one.end_s) for one in found] == expected
 
 
 def test_events_may_come_from_a_spreadsheet(tmp_path):
     (tmp_path / "events.tsv").write_text("Onset;Duration;Stim File\r\n12,5;60;films\\a.mp4\r\n")
-    ((found,), _) = read_showings(tmp_path / "events.tsv")
+    ((found,), _) = read_showings(tmp_path / "events.tsv", {})
     assert (found.file, found.onset_s, found.end_s) == ("films/a.mp4", 12.5, 72.5)
 
 
@@ -262,7 +262,7 @@ def as_echoes(tree):
         (lambda tree: tree.events(RUN).write_text("/annex/objects/MD5E-s1"), "datalad get"),
         (lambda tree: tree.events(RUN).unlink(), "no events file names a stim_file"),
         (lambda tree: tree.file(RUN, CONFOUNDS).unlink(), "--confounds none"),
-        (lambda tree: tree.file(RUN, CONFOUNDS).write_text("csf\n1\n2\n"), "lacks what"),
+        (lambda tree: tree.file(RUN, CONFOUNDS).write_text("other\n1\n2\n"), "lacks what"),
         (lambda tree: write_json(tree.file(RUN, SIDECAR), RepetitionTime=2000), "in seconds"),
         (lambda tree: (as_echoes(tree), tree.file(RUN).unlink()), "only separate echoes"),
         (lambda tree: write_events(tree.events(RUN), (0, 9, "a.wav"), (0, 9, "a.avi")), "at once"),
@@ -353,8 +353,9 @@ def test_the_space_is_chosen_by_option_then_name_then_grid(tree):
 def test_faults_that_would_spoil_the_study_are_refused(tree):
     with pytest.raises(InputError, match="--atlas"):
         prepare(tree.derivatives, tree.workspace)
-    with pytest.raises(InputError, match="inside the data set"):
-        convert(tree.raw, tree.raw / "workspace", Options(tree.atlas))
+    for root in (tree.raw, tree.derivatives.parent):
+        with pytest.raises(InputError, match="would mix its files"):
+            convert(tree.raw, root, Options(tree.atlas))
     table = tree.file(RUN, CONFOUNDS)
     table.write_text("\n".join(table.read_text().split("\n")[:-4]))
     with pytest.raises(InputError, match="270 scans, and its confounds file 267 rows"):

@@ -36,14 +36,17 @@ def functional_files(root: Path, endings: tuple[str, ...]) -> Iterator[Path]:
 
 def find_derivatives(folder: Path) -> Path | None:
     """fMRIPrep's output at `folder`, or in one of its usual places below."""
-    for place in (folder, folder / "fmriprep", folder / "derivatives" / "fmriprep"):
-        if any(functional_files(place, NIFTI + CIFTI)):
-            return place.resolve()
+    for place in (".", "fmriprep", "derivatives/fmriprep", "derivatives"):
+        if any(functional_files(folder / place, NIFTI + CIFTI)):
+            return (folder / place).resolve()
     return None
 
 
 def find_raw(derivatives: Path) -> Path | None:
-    """The first of the usual places that holds raw scans or events of the same subjects."""
+    """The first of the usual places that holds raw scans or events of the same subjects.
+
+    Failing that, the first that holds what all subjects share.
+    """
     description = derivatives / "dataset_description.json"
     links = read_json(description).get("DatasetLinks") if has_content(description) else None
     # The link is often a path inside a container, which is why it comes last.
@@ -62,7 +65,11 @@ def find_raw(derivatives: Path) -> Path | None:
         found = (entities(path.name) for path in files)
         if any("desc" not in own and f"sub-{own['sub']}" in subjects for own in found):
             return place.resolve()
-    return None
+    return next((place.resolve() for place in places if has_shared_files(place)), None)
+
+
+def has_shared_files(folder: Path) -> bool:
+    return (folder / "stimuli").is_dir() or any(folder.glob("task-*events.tsv"))
 
 
 def applicable(root: Path, own: Entities, ending: str) -> list[Path]:

@@ -24,6 +24,7 @@ from factory.study.spec import RecordingSpec
 from factory.workspace import Workspace
 
 _MOST_THREADS = 16
+_LEAST_USABLE_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,11 @@ def convert(source: Path, root: Path, options: Options) -> Converted:
     if outside:
         notes.append(f"Left out, as no scan lies inside them: {listing(outside, 4)}.")
 
+    if moving := [cut.run for cut in cuts if cut.usable.mean() < _LEAST_USABLE_SHARE]:
+        notes.append(
+            f"Over {1 - _LEAST_USABLE_SHARE:.0%} of the rows are masked in {listing(moving, 4)}."
+        )
+
     summary = (
         f"Confounds: {options.confounds}. Masked as dummy scans or for motion: "
         f"{masked:,} of {scans:,} rows."
@@ -85,15 +91,16 @@ def _data_sets(source: Path, folder: Path, raw: Path | None) -> tuple[Path, Path
             f"--atlas is for fMRIPrep's output, and {source} has no sub-*/func/*{bids.NIFTI[0]} "
             f"or *{bids.CIFTI[0]}. Name the folder that holds fMRIPrep's subject folders."
         )
-    if raw and not any(raw.glob("sub-*/")) and not any(raw.glob("*events.tsv")):
-        raise InputError(f"{raw} holds no subjects or events. Give --bids the raw BIDS folder.")
+    if raw and not any(raw.glob("sub-*/")) and not bids.has_shared_files(raw):
+        raise InputError(
+            f"{raw} holds no subjects, events or stimuli.  Give --bids the raw BIDS folder."
+        )
     raw = raw.resolve() if raw else bids.find_raw(derivatives)
-    for data_set in (derivatives, raw):
-        if data_set and folder.resolve().is_relative_to(data_set):
-            raise InputError(
-                f"The workspace lies inside the data set {data_set}, which is never written to. "
-                "Name a --workspace outside it."
-            )
+    if folder.resolve() in (derivatives, raw) or folder.parent.resolve() in (derivatives, raw):
+        raise InputError(
+            f"A workspace at {folder.parent} would mix its files with those of the data set. "
+            "Give --workspace a folder of its own."
+        )
     return derivatives, raw
 
 

@@ -21,6 +21,10 @@ DRIFT_S = 128  # fMRIPrep's and SPM's high-pass filter
 STUDY, DRAFT = "study.yaml", "draft.yaml"
 _PARTS = 5  # Validation takes one in so many.
 _LONG_S = 300  # A fifth of less is too little to clean and to score.
+_TOO_FEW_ROWS = (
+    "No recording has enough usable rows inside its stimulus to clean each split. Check the "
+    "events' onsets and durations, raise --censor, or pass --confounds none."
+)
 
 Splits = dict[str, list[Range]]
 
@@ -87,12 +91,14 @@ def compose(
     whole = [one for one in cuts if one.usable.sum() >= one.needed(len(one.usable))]
     used = [one for one in whole if one.spec.stimulus in readable or not readable]
     if not used:
-        raise InputError(
-            "No recording has enough usable rows inside its stimulus to be cleaned. Check the "
-            "events' onsets and durations, raise --censor, or choose fewer --confounds."
-        )
-    splits, stated = default_split(used, by_time)
-    kept = _cleanable(whole, splits)
+        raise InputError(_TOO_FEW_ROWS)
+    # Runs that are too short to cut in two may still serve whole.
+    for is_by_time in (by_time, False):
+        splits, stated = default_split(used, is_by_time)
+        if not (kept := _cleanable(whole, splits)).isdisjoint(used):
+            break
+    else:
+        raise InputError(_TOO_FEW_ROWS)
     notes = [stated]
     if short := [f"{one.spec.stimulus} in {one.run}" for one in cuts if one not in kept]:
         notes.append(f"Commented out, having too few usable rows to clean: {listing(short, 4)}.")

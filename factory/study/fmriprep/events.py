@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections import Counter
-from collections.abc import Iterable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from pathlib import Path, PurePosixPath
@@ -23,6 +24,7 @@ WORDS = (".tsv", ".csv", ".textgrid", ".json", ".srt", ".vtt")
 _WORDS_ENDINGS = ("", "_words", "_transcript")
 _SHORTEST_S = 30  # Briefer rows of one file annotate it, and are not repeats of it.
 _SLACK_S = 1
+_PAUSE = re.compile(r"(rest|fix|fixation|cross|baseline|blank|silence|wait|dummy)s?(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,12 @@ class Showing:
     end_s: float  # infinite if unknown
 
 
-def read_showings(path: Path) -> tuple[list[Showing], bool]:
-    """In order, and whether several rows were joined into one. Pictures are no stimuli."""
-    events = sorted(_events(path), key=lambda one: one.onset_s)
+def read_showings(path: Path, files: Mapping[str, str]) -> tuple[list[Showing], bool]:
+    """In order, and whether several rows were joined into one. Pictures are no stimuli.
+
+    `files` is from `by_stem`, for events that name their stimulus as their trial_type.
+    """
+    events = sorted(_events(path, files), key=lambda one: one.onset_s)
     played = [one for one in events if PurePosixPath(one.file).suffix.lower() in MEDIA + WORDS]
     if not played:
         long = [one for one in events if _SHORTEST_S <= one.end_s - one.onset_s < math.inf]
@@ -64,7 +69,7 @@ def _are_repeats(rows: list[Showing]) -> bool:
     return apart and max(lengths_s) <= min(lengths_s) + _SLACK_S
 
 
-def _events(path: Path) -> Iterable[Showing]:
+def _events(path: Path, files: Mapping[str, str]) -> Iterable[Showing]:
     columns, rows = read_named_table(
         path, lambda names, _: {"onset", "duration"} <= {*names}, "the columns onset and duration"
     )
@@ -73,11 +78,12 @@ def _events(path: Path) -> Iterable[Showing]:
         path, (Row(row.line, [row.cells[onset], row.cells[duration]]) for row in rows)
     )
     for row, (onset_s, length_s) in zip(rows, times_s.tolist(), strict=True):
-        file = row.cells[columns.index("stimfile")] if "stimfile" in columns else ""
-        file = file.replace("\\", "/")
+        cells = dict(zip(columns, row.cells, strict=True))
+        kind = cells.get("trialtype", "").lower()
+        file = cells.get("stimfile", files.get(kind, "")).replace("\\", "/")
         if "." in file and math.isnan(onset_s):
             raise InputError(f"{path}, line {row.line}: {file} has no onset. Give it in seconds.")
-        if math.isfinite(onset_s):
+        if math.isfinite(onset_s) and ("." in file or not _PAUSE.match(kind)):
             end_s = onset_s + length_s if length_s > 0 else math.inf
             yield Showing(file.removeprefix("./").removeprefix("stimuli/"), onset_s, end_s)
 
@@ -112,13 +118,24 @@ def find_stimulus(name: str, path: Path) -> tuple[StimulusSpec, list[str]]:
     return StimulusSpec(name, str(path) if is_media and has_content(path) else None, words), notes
 
 
-def named_like(task: str, stimuli: Path) -> Path | None:
-    """The one media file, or else the one word file, that has the task's label in its name."""
-    files = [path for path in stimuli.rglob("[!.]*") if task.lower() in path.stem.lower()]
-    for kinds in (MEDIA, WORDS):
-        if found := [path for path in files if path.suffix.lower() in kinds]:
-            return found[0] if len(found) == 1 else None
-    return None
+def by_stem(stimuli: Path) -> dict[str, str]:
+    """By a stem in lower case, the one media file below `stimuli`, or else the one word file."""
+    paths = list(stimuli.rglob("[!.]*"))
+    files: dict[str, str] = {}
+    for kinds in (WORDS, MEDIA):
+        found = defaultdict(list)
+        for path in (path for path in paths if path.suffix.lower() in kinds):
+            found[path.stem.lower()].append(path.relative_to(stimuli).as_posix())
+        files |= {stem: own[0] if len(own) == 1 else "" for stem, own in found.items()}
+    return files
+
+
+def named_like(name: str, files: Mapping[str, str]) -> str:
+    """Of `by_stem`'s files, the one with this stem, or else the only one that has it in its own."""
+    name = name.lower()
+    like = [file for stem, file in files.items() if name in stem]
+    like = [file for file in like if file.lower().endswith(MEDIA)] or like
+    return files.get(name, like[0] if len(like) == 1 else "")
 
 
 def _absent(path: Path) -> str:

@@ -11,6 +11,7 @@ from factory.study.fmriprep import bids
 from factory.study.fmriprep.confounds import Confounds, read_confounds
 from factory.study.fmriprep.events import (
     Showing,
+    by_stem,
     find_stimulus,
     name_stimuli,
     named_like,
@@ -46,10 +47,19 @@ def make_plan(runs: list[Run], derivatives: Path, raw: Path | None, options: Opt
     """A run that lacks something is left out, as the others are still worth preparing."""
     reasons: list[str] = []
     showings, joined = {}, []
+    roots = [raw, derivatives] if raw else [derivatives]
+    folders = [root / "stimuli" for root in roots]
+    folder = next(filter(Path.is_dir, folders), folders[0])
+    files = by_stem(folder)
     for run in runs:
-        events = bids.applicable(raw or derivatives, run.entities, "events.tsv")
+        entities = bids.entities(run.images[0].name)
+        events = [
+            paths[-1] for root in roots if (paths := bids.applicable(root, entities, "events.tsv"))
+        ]
         try:
-            own, is_joined = read_showings(bids.fetched(events[-1])) if events else ([], False)
+            own, is_joined = (
+                read_showings(bids.fetched(events[0]), files) if events else ([], False)
+            )
         except InputError as why:
             reasons.append(str(why))
         else:
@@ -80,11 +90,14 @@ def make_plan(runs: list[Run], derivatives: Path, raw: Path | None, options: Opt
     notes += _note("Took every voxel of a parcel, as there is no brain mask for", bare)
     bare = [one.run.name for one in planned if one.confounds is None]
     notes += _note("Masked no dummy scans or motion, as there is no confounds file for", bare)
+    lacking = {one.run.name: one.confounds.lacking for one in planned if one.confounds}
+    columns = listing(dict.fromkeys(name for own in lacking.values() for name in own), most=10)
+    bare = [name for name, own in lacking.items() if own]
+    notes += _note(f"Cleaned without the columns {columns}, where they are lacking", bare)
 
-    folder = (raw or derivatives) / "stimuli"
     if guessed:
         notes.append(_guess_note(planned, raw))
-        planned, found = _named_after_runs(planned, folder)
+        planned, found = _named_after_runs(planned, folder, files)
     else:
         names = name_stimuli(sorted({own.file for one in planned for own in one.showings}))
         found = {file: find_stimulus(name, folder / file) for file, name in names.items()}
@@ -134,7 +147,7 @@ def _guess_note(planned: list[Planned], raw: Path | None) -> str:
 
 
 def _named_after_runs(
-    planned: list[Planned], folder: Path
+    planned: list[Planned], folder: Path, files: dict[str, str]
 ) -> tuple[list[Planned], dict[str, tuple[StimulusSpec, list[str]]]]:
     """A task is one stimulus, unless a subject has several runs of it, which may be its parts."""
     counts = Counter((one.run.subject, one.run.task) for one in planned)
@@ -146,8 +159,8 @@ def _named_after_runs(
             rest = {key: own for key, own in one.run.entities.items() if key not in ("sub", "task")}
             name = f"{task}_{bids.label(rest)}".rstrip("_")
         if name not in found:
-            path = None if task in in_parts else named_like(task, folder)
-            found[name] = find_stimulus(name, path) if path else (StimulusSpec(name), [])
+            file = named_like(name, files)
+            found[name] = find_stimulus(name, folder / file) if file else (StimulusSpec(name), [])
         (showing,) = one.showings or [Showing("", 0, math.inf)]
         renamed.append(replace(one, showings=[replace(showing, file=name)]))
     return renamed, found

@@ -171,7 +171,7 @@ def _choose_space(
         )
     exact = [one for one in misfit if not misfit[one]]
     standard = [one for one in spaces if asked or _template(one) not in _OWN_SPACES]
-    candidates = exact or standard
+    candidates = [one for one in exact if one in standard] or exact or standard
     if len({*map(_template, candidates)}) != 1 or not misfit.keys() & candidates:
         raise InputError(f"It is not clear which space {parcellation.path} is in. {offer}")
     return min((one for one in candidates if one in misfit), key=misfit.__getitem__)
