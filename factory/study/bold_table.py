@@ -84,7 +84,9 @@ def read_table(path: Path) -> Bold:
     if all(ends) and not (names and names[-1]):
         values, names = values[:, :-1], names[:-1]
 
-    leading = len(list(takewhile(counts_rows, values.T[:-1])))
+    leading = len(list(takewhile(counts_rows, values.T)))
+    if leading == values.shape[1]:  # If all columns rise, they are what was measured.
+        return Bold(values, tuple(names) or None, row_names)
     if leading < values.shape[1] - 1 and (row := miscounts_at(values[:, leading])):
         raise miscounted(f"{path}, line {body[row][0]}")
     bold = Bold(values, tuple(names) or None, row_names)

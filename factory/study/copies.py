@@ -10,7 +10,8 @@ from factory.scoring import pearson, reciprocal, standardize
 from factory.study.recordings import Recording
 from factory.study.spec import StudySpec
 
-SAME_R = 0.999  # Two real scans are never this alike, and rounding seldom costs more.
+SAME_R = 0.999  # Rounding seldom costs more.
+_UNROUNDED_R = 0.99999  # Bright dummy scans, or a simulation, can bring two scans close to this.
 _LEAST_SHARE = 0.75  # of a recording's rows, for a shorter one to be its copy
 _SKETCH_ROWS = 32
 _FEWEST_VALUES = 50  # for r to tell
@@ -62,5 +63,12 @@ def _same(one: np.ndarray, other: np.ndarray) -> bool:
     if one[2:].size < _FEWEST_VALUES:
         return np.array_equal(one.astype(np.float32), other.astype(np.float32), equal_nan=True)
     r = pearson(one, np.where(np.isnan(one), np.nan, other))
-    r = r[~np.isnan(r)]
-    return bool(len(r) and np.median(r) > SAME_R)
+    known = ~np.isnan(r)
+    least_r = _UNROUNDED_R - _rounding(one[:, known]) - _rounding(other[:, known])
+    return bool(known.any() and np.median(r[known] - np.maximum(least_r, SAME_R)) > 0)
+
+
+def _rounding(values: np.ndarray) -> np.ndarray:
+    """(parcels,): twice the r that was lost, if values were rounded to their smallest gap."""
+    gaps = np.diff(np.sort(standardize(values).z, axis=0), axis=0)
+    return np.where(gaps > 0, gaps, np.inf).min(axis=0) ** 2 / 12

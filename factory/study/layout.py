@@ -11,13 +11,20 @@ from factory.study.spec import StudySpec
 # With fewer rows or columns, chance could give the signs of a transposed file.
 _LEAST_ROWS, _LEAST_COLUMNS = 4, 20
 _SAMPLE_ROWS = 100
+_FITTING_SHARE = 0.1
+_LARGEST_CHANGE = 0.02  # of raw BOLD's mean over parcels, from one scan to the next
 
 
-def read_scans(spec: StudySpec, source: str) -> Bold:
+def read_scans(spec: StudySpec, source: str, spoken_rows: float | None) -> Bold:
+    """`spoken_rows` is how many rows would end with the last word, if there are words."""
     bold = read_bold(spec.folder, source)
     if spec.transposed:
         bold = Bold(np.ascontiguousarray(bold.values.T), bold.row_names)
-    elif spec.transposed is None and (sign := _sign_of_transposing(bold)):
+    elif (
+        spec.transposed is None
+        and not _has_the_rows(bold.values.shape, spoken_rows)
+        and (sign := _sign_of_transposing(bold))
+    ):
         raise seems_transposed(spec, source, sign)
     bold = bold.without(_counters(f"{spec.folder / source}", bold.values))
     for step in bold.steps:
@@ -35,6 +42,14 @@ def seems_transposed(spec: StudySpec, source: str, sign: str) -> InputError:
         "each parcel, add `transposed: true`. If they have one for each scan, add "
         "`transposed: false`."
     )
+
+
+def _has_the_rows(shape: tuple[int, ...], expected: float | None) -> bool:
+    """Rows that fit the stimulus, where columns are far from it, outweigh any other sign."""
+    if not expected:
+        return False
+    by_rows, by_columns = np.abs(np.subtract(shape, expected)) / expected
+    return bool(by_rows < _FITTING_SHARE and by_columns > 3 * _FITTING_SHARE)
 
 
 def _counters(where: str, values: np.ndarray) -> np.ndarray:
@@ -61,10 +76,12 @@ def _sign_of_transposing(bold: Bold) -> str | None:
     rest = values - row_means[:, None] - column_means + values.mean()
     if not (sd := rest.std()):
         return None
-    if (values > 0).all() and np.median(np.abs(np.diff(row_means))) > 3 * sd:
+    step = np.median(np.abs(np.diff(row_means)))
+    if (values > 0).all() and step > max(3 * sd, _LARGEST_CHANGE * values.mean()):
         return "each row stays near a level of its own"
-    # Global signal regression leaves rows with a mean of zero too, but then columns have one.
-    if np.abs(row_means).max() < 1e-3 * sd < 0.1 * np.abs(_sampled_means(bold.values)).max():
+    # Without the global signal, rows have a mean of zero too, but columns are at zero or far off.
+    level = np.abs(_sampled_means(bold.values)).max()
+    if np.abs(row_means).max() < 1e-3 * sd and 0.01 * sd < level < 20 * sd:
         return "its rows have a mean of zero, and its columns do not"
     if _smoothness(rest.T) > max(0.25, 4 * _smoothness(rest)):
         return "it is smooth along its rows, and not down its columns"

@@ -15,6 +15,8 @@ from factory.study.transcript import Transcript
 SLACK_S = 60
 MEDIA_SLACK_SHARE, WORDS_SLACK_SHARE = 0.1, 0.25  # Words show less surely where a stimulus ends.
 _FEWEST_WORDS = 50  # for the last one to show where a stimulus ends
+_ALIKE_STRETCH = 1.1
+_UNIT_STRETCH = 20  # More takes another unit of time.
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,22 @@ class _Ending:
     shown_s: float
     stop_s: float  # No split uses what comes later.
     has_media: bool
+    is_sure: bool  # that the stimulus goes on no longer
 
     @property
     def is_long(self) -> bool:
-        return _is_well_after(min(self.recorded_s, self.stop_s), self.shown_s, self.has_media)
+        used_s = min(self.recorded_s, self.stop_s)
+        return self.is_sure and _is_well_after(used_s, self.shown_s, self.has_media)
 
     @property
     def is_short(self) -> bool:
         return _is_well_after(min(self.shown_s, self.stop_s), self.recorded_s, self.has_media)
+
+    @property
+    def stretch(self) -> float:
+        """By what factor tr would have to grow for both to end together."""
+        start_s = self.recording.whole.start_s
+        return (self.shown_s - start_s) / (self.recorded_s - start_s)
 
 
 def _is_well_after(time_s: float, other_s: float, has_media: bool = True) -> bool:
@@ -55,7 +65,7 @@ def check_lengths(
     transcripts: Mapping[str, Transcript],
     media_s: Mapping[str, float],
 ) -> list[str]:
-    """Refuse what a wrong tr, unit or file would explain. Returns notes on scans that were cut."""
+    """Refuse what only a wrong tr, unit or file would explain. Returns notes on what else may."""
     if spec.challenge:  # Its reader knows the lengths of its clips.
         return []
     for shown in spec.stimuli:
@@ -69,23 +79,35 @@ def check_lengths(
         by_stimulus[one.recording.whole.stimulus].append(one)
         by_subject[one.recording.whole.subject].append(one)
 
-    # One scan may have been stopped early, and a story may end in silence. Not all of them do.
-    for group in [*by_stimulus.values(), *(own for own in by_subject.values() if len(own) > 1)]:
-        if all(one.is_short for one in group):
-            raise _misfit(spec, group[0])
-    spoken = [
-        one
-        for one in endings
-        if not one.has_media and len(transcripts[one.recording.whole.stimulus]) >= _FEWEST_WORDS
-    ]
-    long = [one for one in spoken if one.is_long]
-    if 2 * len(long) > len(spoken):
-        raise _misfit(spec, long[0])
+    # A story may end in silence, or be used in part, but a wrong tr stretches all alike.
+    for own in by_subject.values():
+        stretches = [one.stretch for one in own if one.is_short or one.is_long]
+        if len(stretches) == len(own) > 1 and max(stretches) < _ALIKE_STRETCH * min(stretches):
+            raise InputError(_misfit(spec, own[0]))
     for one in endings:
-        if one.has_media and one.is_long:
-            raise _misfit(spec, one)
-    cut = [one.recording.whole.key for one in endings if one.is_short]
-    return [f"Taken as stopped early, as others run to the end: {listing(cut)}."] if cut else []
+        if _is_impossible(one):
+            raise InputError(_misfit(spec, one))
+
+    doubtful, cut = [], []
+    for own in by_stimulus.values():
+        if all(one.is_short for one in own) or all(one.is_long for one in own):
+            doubtful.append(own[0])
+        else:
+            doubtful += [one for one in own if one.is_long]
+            cut += [one.recording.whole.key for one in own if one.is_short]
+    notes = [f"WARNING: {_misfit(spec, one)}" for one in doubtful[:1]]
+    if others := [one.recording.whole.key for one in doubtful[1:]]:
+        notes.append(f"These also end far from their stimuli: {listing(others)}.")
+    if cut:
+        notes.append(f"Taken as stopped early, as others run to the end: {listing(cut)}.")
+    return notes
+
+
+def _is_impossible(ending: _Ending) -> bool:
+    if ending.has_media:
+        return ending.is_long
+    is_in_range = 1 / _UNIT_STRETCH < ending.stretch < _UNIT_STRETCH
+    return (ending.is_short or ending.is_long) and not is_in_range
 
 
 def _endings(
@@ -109,8 +131,9 @@ def _endings(
         for one in sorted(recordings, key=end_s)
         if one.values is not None and one.whole.stimulus in checked
     }
+    sure = {*media_s, *(name for name, words in transcripts.items() if len(words) >= _FEWEST_WORDS)}
     return [
-        _Ending(one, end_s(one), shown_s[name], stop_s[name], name in media_s)
+        _Ending(one, end_s(one), shown_s[name], stop_s[name], name in media_s, name in sure)
         for (_, name), one in last.items()
     ]
 
@@ -130,13 +153,14 @@ def _refuse_transposed(spec: StudySpec, ending: _Ending) -> None:
         raise seems_transposed(spec, f"{one.spec.bold}", sign)
 
 
-def _misfit(spec: StudySpec, ending: _Ending) -> InputError:
+def _misfit(spec: StudySpec, ending: _Ending) -> str:
     whole = ending.recording.whole
     what = "media" if ending.has_media else "last word"
-    return InputError(
+    return (
         f"{spec.path}: the {len(whole):,} rows of {ending.recording.spec.bold} end at "
         f"{ending.recorded_s:g} s, but the {what} of {whole.stimulus} at {ending.shown_s:g} s. "
-        f"Check tr ({spec.tr_s:g} s), start, that times are in seconds, and that the files belong "
-        "together, are whole and are not transposed. If all is right, give the split's range a "
-        "`stop`, or the stimulus `any_length: true`."
+        f"Check tr ({spec.tr_s:g} s, where {spec.tr_s * ending.stretch:.3g} s would fit), start, "
+        "that times are in seconds, and that the files belong together, are whole and are not "
+        "transposed. If all is right, give the split's range a `stop`, or the stimulus "
+        "`any_length: true`."
     )

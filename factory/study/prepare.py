@@ -56,7 +56,7 @@ def prepare(
     }
     media = {one.name: spec.folder / one.media for one in spec.stimuli if one.media}
     stimuli = identify(spec, transcripts, media)
-    recordings, header = read_recordings(spec)
+    recordings, header = read_recordings(spec, transcripts)
     study, responses = assemble(spec, recordings, stimuli)
     atlas = read_atlas(spec, study.parcels, header)
     _refuse_distant_words(spec, study, transcripts)
@@ -87,7 +87,7 @@ def prepare(
             for name, one in study.stimuli.items()
             if one.media_id
         }
-        cut_short = check_lengths(spec, recordings, transcripts, media_s)
+        on_lengths = check_lengths(spec, recordings, transcripts, media_s)
         workspace.claim()
         atlas.write(workspace.atlas)
         workspace.store_study(study.to_record(), responses, to_table(transcripts))
@@ -102,7 +102,7 @@ def prepare(
         unscored_parcels=int(np.size(scored) - np.sum(scored)),
         stale_members=workspace.stale_members(),
         simulated=study.simulated,
-        notes=[*spec.notes, *cut_short, *_remarks(workspace, spec, study)],
+        notes=[*spec.notes, *on_lengths, *_remarks(workspace, spec, study)],
     )
 
 

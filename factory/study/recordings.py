@@ -1,6 +1,7 @@
 """The recordings of a study, read and checked against each other."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from factory.study.bold_table import Bold, Header
 from factory.study.layout import read_scans
 from factory.study.model import Segment, on_clock
 from factory.study.spec import MAX_ROWS, RecordingSpec, StudySpec
+from factory.study.transcript import Transcript
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,9 @@ class Recording:
     whole: Segment
 
 
-def read_recordings(spec: StudySpec) -> tuple[list[Recording], Header]:
+def read_recordings(
+    spec: StudySpec, transcripts: Mapping[str, Transcript]
+) -> tuple[list[Recording], Header]:
     """Every recording, ordered by subject, and the names of their columns."""
     specs = list(spec.recordings)
     subjects = sorted({recording.subject for recording in specs})
@@ -35,7 +39,7 @@ def read_recordings(spec: StudySpec) -> tuple[list[Recording], Header]:
         raise InputError(f"{spec.path} asks for over {10 * MAX_ROWS:,} rows in all. Check `rows`.")
     specs.sort(key=lambda recording: recording.subject)
 
-    values, header = _read_values(spec, specs)
+    values, header = _read_values(spec, specs, transcripts)
     rows = [
         recording.rows or 0 if table is None else len(table)
         for recording, table in zip(specs, values, strict=True)
@@ -61,13 +65,18 @@ def read_recordings(spec: StudySpec) -> tuple[list[Recording], Header]:
 
 
 def _read_values(
-    spec: StudySpec, specs: list[RecordingSpec]
+    spec: StudySpec, specs: list[RecordingSpec], transcripts: Mapping[str, Transcript]
 ) -> tuple[list[np.ndarray | None], Header]:
     sources = dict.fromkeys(recording.bold for recording in specs if recording.bold)
     if not sources:
         raise InputError(f"{spec.path}: no recording has a bold file. Give at least one.")
     progress = with_progress("Reading recordings", sources)
-    tables = {source: read_scans(spec, source) for source in progress}
+    spoken_rows = {
+        one.bold: (words.end_s[-1] - one.start) / spec.tr_s
+        for one in specs
+        if (words := transcripts.get(one.stimulus)) and words.end_s[-1] > one.start
+    }
+    tables = {source: read_scans(spec, source, spoken_rows.get(source)) for source in progress}
 
     first_source, first = next(iter(tables.items()))
     width = first.values.shape[1]

@@ -1,5 +1,6 @@
 """Whole studies as people save them. Each gives the clean study's result, or names the cause."""
 
+import re
 import wave
 
 import numpy as np
@@ -29,6 +30,7 @@ ROWS, PARCELS = 200, 24
 ONE, TWO = smooth_noise(np.random.default_rng(0), 2, ROWS, PARCELS)
 NAMES = [f"area {at}x" for at in range(PARCELS)]
 WITH_MEDIA = "words: words/story.csv", "media: story.wav"
+ANY_LENGTH_AT_TR_3 = ("tr: 2", "tr: 3"), ("name:", "any_length: yes, name:")
 
 
 @pytest.fixture
@@ -154,6 +156,18 @@ def test_neighbouring_parcels_may_be_alike(folder):
     assert run(folder).parcels == PARCELS
 
 
+def test_rows_that_fit_the_words_outweigh_smoothness_in_space(folder):
+    save(folder, *smooth_noise(np.random.default_rng(0), 2, PARCELS, ROWS).mT)
+    assert run(folder).parcels == PARCELS
+
+
+def test_raw_bold_may_have_a_strong_global_signal_or_none(folder):
+    rng = np.random.default_rng(0)
+    raw = TWO + rng.uniform(700, 900, PARCELS)
+    save(folder, 1000 + 6 * rng.normal(size=(ROWS, 1)) + ONE, raw - raw.mean(1, keepdims=True))
+    assert run(folder, (", words: words/story.csv", "")).parcels == PARCELS
+
+
 @pytest.mark.parametrize("header", [None, range(ROWS), 2.0 * np.arange(ROWS) + 0.5])
 def test_a_table_may_have_a_named_line_for_each_parcel(folder, header):
     expected = study_id(folder)
@@ -195,9 +209,17 @@ def test_one_recording_cannot_be_two_subjects(folder, copy):
         run(folder)
 
 
-def test_subjects_may_be_much_alike(folder):
-    save(folder, ONE, ONE + 0.1 * TWO)
+@pytest.mark.parametrize(
+    "shared", [50 * ONE, 400.0 * (np.arange(ROWS) < 3)[:, None]], ids=["signal", "dummy scans"]
+)
+def test_subjects_may_be_much_alike(folder, shared):
+    save(folder, *(shared + smooth_noise(np.random.default_rng(1), 2, ROWS, PARCELS)))
     assert run(folder).subjects == 2
+
+
+def test_a_table_in_which_every_parcel_rises_keeps_them_all(folder):
+    np.savetxt(folder / "one.txt", np.arange(ROWS)[:, None] + np.arange(PARCELS) / 3)
+    assert run(folder, ("one.npy", "one.txt")).parcels == PARCELS
 
 
 @pytest.mark.parametrize("edits", [[], [WITH_MEDIA]], ids=["words", "media"])
@@ -205,10 +227,30 @@ def test_recordings_may_miss_the_end_by_some_rows_but_not_by_a_wrong_tr(folder, 
     write_sound(folder, 2 * ROWS)
     save(folder, ONE[:-6], np.vstack([TWO, TWO[:9]]))
     assert run(folder, *edits).rows["validation"] == 94 + 109
-    for tr, end_s in [("1.49", 289), ("3", 582)]:
-        with pytest.raises(InputError, match=rf"194 rows of one.npy end at {end_s}.*Check tr"):
-            run(folder, *edits, ("tr: 2", f"tr: {tr}"))
-        assert run(folder, *edits, ("tr: 2", f"tr: {tr}"), ("name:", "any_length: yes, name:"))
+    assert run(folder, *edits).notes == run(folder, *edits, *ANY_LENGTH_AT_TR_3).notes
+    warning = run(folder, *edits, ("tr: 2", "tr: 1.49")).notes[0]
+    assert re.match(r"WARNING.*194 rows of one.npy end at 289.*where 2.0\d s would fit", warning)
+
+
+def test_a_long_silent_end_gets_a_warning_but_media_that_ends_early_is_refused(folder):
+    assert "WARNING" in run(folder, ("tr: 2", "tr: 3")).notes[0]
+    write_sound(folder, 2 * ROWS)
+    with pytest.raises(InputError, match="end at 600 s, but the media of story at 400 s"):
+        run(folder, WITH_MEDIA, ("tr: 2", "tr: 3"))
+
+
+@pytest.mark.parametrize("tr", ["1.49", "3"])
+def test_stimuli_that_all_misfit_by_one_factor_show_a_wrong_tr(folder, tr):
+    words = (folder / "words" / "story.csv").read_text()
+    (folder / "other.csv").write_text(words.replace(",w", ",x").replace("xord", "word"))
+    edits = [
+        ("recordings:", "  - {name: other, words: other.csv}\nrecordings:"),
+        ("bob, stimulus: story", "ann, stimulus: other"),
+        ("train: [", "train: [other, "),
+    ]
+    assert not run(folder, *edits).notes
+    with pytest.raises(InputError, match=r"where 1\.98 s would fit"):
+        run(folder, *edits, ("tr: 2", f"tr: {tr}"))
 
 
 def test_a_scan_that_ran_on_needs_a_stop_and_one_that_was_cut_is_named(folder):
@@ -228,6 +270,20 @@ def test_two_words_in_milliseconds_are_caught_by_the_recordings_or_the_media(fol
     write_sound(folder, 2 * ROWS)
     with pytest.raises(InputError, match="last word ends at 9000 s, and the media at 400 s"):
         run(folder, ("words:", "media: story.wav, words:"))
+
+
+@pytest.mark.parametrize("right", [-1, 0, 1])
+def test_stereo_that_would_mix_to_silence_is_refused(folder, right):
+    left = np.random.default_rng(0).integers(-9000, 9000, 16_000)
+    with wave.open(str(folder / "story.wav"), "w") as file:
+        file.setparams((2, 2, 8000, 0, "NONE", ""))
+        file.writeframes(np.outer(left, [1, right]).astype("<i2").tobytes())
+    edits = WITH_MEDIA, ("name:", "any_length: yes, name:")
+    if right < 0:
+        with pytest.raises(InputError, match="opposite phase"):
+            run(folder, *edits)
+    else:
+        assert run(folder, *edits).stimuli == 1
 
 
 def test_a_clip_may_be_shorter_than_a_tr(folder):

@@ -58,6 +58,11 @@ def _explained(source: Path) -> Iterator[None]:
         yield
     except av.error.PermissionError:
         raise InputError(f"{source} may not be read. Check its permissions.") from None
+    except sound.OppositePhase:
+        raise InputError(
+            f"{source} has two channels in opposite phase, which mix to silence. Keep one, with "
+            '`ffmpeg -i FILE -af "pan=mono|c0=c0" -c:v copy new.mkv`.'
+        ) from None
     except (av.FFmpegError, Damaged) as error:
         cause = error.strerror if isinstance(error, av.FFmpegError) else error
         raise InputError(
