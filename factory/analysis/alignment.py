@@ -24,6 +24,7 @@ _PEAK_S = 10  # how far a peak's flanks reach
 _INDEPENDENT_S = 3  # Lags this far apart count as separate draws.
 _CHANCE = 0.002  # of a peak in noise, for each kind of comparison
 _SHORTEST_S = 180
+_LEADING_COMPONENTS = 3
 _FEWEST_PEERS = 2  # With one, there is no telling which of the two is off.
 
 Curves = Mapping[Trace, np.ndarray]  # (lags,) each
@@ -65,7 +66,9 @@ def _judge(ring: Ring) -> Alignment:
     response = _response(ring)
     if response is None:
         found += _off(ring, peers, "recording")
-        note = "No lag between the stimuli and the rows stands out from chance."
+        note = "No response stands out from chance. It may be weak, or `tr` or `start` may be off."
+        if not any(map(np.size, ring.features)):
+            note = "The train split has no words or media that vary."
         return Alignment(None, _broadest(found), note)
 
     lag_s, features = response
@@ -84,13 +87,18 @@ def _judge(ring: Ring) -> Alignment:
 
 def _response(ring: Ring) -> tuple[int, np.ndarray] | None:
     """The lag at which rows follow the stimuli, and the features that show it best."""
-    peaks = []
-    for features in filter(np.size, ring.features):
-        energy = _energy(ring.covariances(features))
-        # The cube root of a sum of squares is close to normal.
-        if peak := _peak(ring.lags_s, energy, PLAUSIBLE_LAGS_S, len(ring.features), np.cbrt):
-            peaks.append((*peak, features))
-    return max(peaks, key=lambda peak: peak[0])[1:] if peaks else None
+    covariances = [(ring.covariances(own), own) for own in filter(np.size, ring.features)]
+    # A response in the leading components alone would drown among the rest.
+    for components in (None, _LEADING_COMPONENTS):
+        peaks = []
+        for own, features in covariances:
+            energy = _energy(own[..., :components])
+            # The cube root of a sum of squares is close to normal.
+            if peak := _peak(ring.lags_s, energy, PLAUSIBLE_LAGS_S, len(ring.features), np.cbrt):
+                peaks.append((*peak, features))
+        if peaks:
+            return max(peaks, key=lambda peak: peak[0])[1:]
+    return None
 
 
 def _energy(covariances: np.ndarray) -> np.ndarray:

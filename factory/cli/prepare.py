@@ -102,9 +102,16 @@ def _describe(result: Prepared, alignment: Alignment) -> str:
         *map(text.plain, result.notes),
         text.unscored(result.unscored_parcels),
         text.stale(result.stale_members),
+        not alignment.misaligned and _timing(alignment),
         *(_warning(one, alignment) for one in alignment.misaligned[:_MOST_WARNINGS]),
         more > 0 and f"{more} more seem misaligned. --json lists them all.",
     )
+
+
+def _timing(alignment: Alignment) -> str:
+    if alignment.peak_lag_s is None:
+        return f"The timing is not confirmed. {alignment.note}"
+    return f"The response peaks {alignment.peak_lag_s} s after the stimulus."
 
 
 def _warning(one: Misaligned, alignment: Alignment) -> str:

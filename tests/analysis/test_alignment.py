@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from factory.analysis import features
 from factory.analysis.alignment import Alignment, check_alignment
 from factory.analysis.baseline import baseline_score
 from factory.cli import main
-from factory.demo.simulate import Design, simulate
+from factory.demo.simulate import Design, hemodynamic_response, simulate
 from factory.study.prepare import prepare
 from factory.workspace import Workspace
 from tests.support import simulated_study, smooth_noise, study_of_arrays, write_yaml
@@ -69,6 +70,27 @@ def test_of_two_subjects_the_one_that_is_off_is_named(tmp_path):
     assert [(one.name, one.late_s) for one in found.misaligned] == [
         ("sub-01", pytest.approx(20, abs=1))
     ]
+
+
+def test_a_response_in_one_component_is_found_in_five_minutes(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    ends_s = np.sort(rng.uniform(0, 400, 900))
+    lines = [f"{end_s - 0.2},{end_s},word" for end_s in ends_s]
+    (tmp_path / "words.csv").write_text("\n".join(["onset,end,word", *lines]))
+    drive = hemodynamic_response(2 * np.arange(200)[:, None] - ends_s).sum(axis=1)
+    recordings = [{"subject": name, "stimulus": "a", "bold": f"{name}.npy"} for name in "st"]
+    splits = {
+        "train": {"stimulus": "a", "stop": 300},
+        "validation": {"stimulus": "a", "start": 300},
+    }
+    study = {"tr": 2, "stimuli": {"name": "a", "words": "words.csv"}, "splits": splits}
+    path = write_yaml(tmp_path / "study.yaml", study | {"recordings": recordings})
+    for gain, line in [(1, "The response peaks [456] s after"), (0, "not confirmed.*`tr`")]:
+        for name in "st":
+            noise = rng.normal(size=(200, 50))
+            np.save(tmp_path / name, gain * drive[:, None] / drive.std() + noise)
+        assert main(["prepare", str(path), "--workspace", str(tmp_path / "workspace")]) == 0
+        assert re.search(line, capsys.readouterr().out)
 
 
 def test_noise_has_no_peak_and_validation_rows_have_no_say(tmp_path):
