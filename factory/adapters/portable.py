@@ -1,5 +1,6 @@
 """An adapter's weights under the names of the stock model, and in PEFT's format if it has one."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -127,6 +128,10 @@ def _peft_config(recipe: Recipe, stock: Stock, weights: Mapping[str, Tensor]) ->
         "revision": stock.spec.revision,
         "fan_in_fan_out": stock.transposed,
         "inference_mode": True,
+        "auto_mapping": {"base_model_class": stock.class_name, "parent_library": "transformers"},
+        # Targets match by their ending. In a model that wraps the stock one, PEFT would adapt them
+        # and then skip every weight. With none left to match, it refuses.
+        "exclude_modules": rf"(?!{re.escape(stock.layers)}\.).*",
     }
     modules = {name.rpartition(".")[0]: weight for name, weight in sorted(weights.items())}
     config: Any

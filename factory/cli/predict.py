@@ -44,8 +44,10 @@ def predict(arguments: Namespace) -> Result:
         whisper=arguments.whisper,
         language=arguments.language,
         out=arguments.out,
+        by_subject=arguments.by_subject,
     )
-    saved = prediction.save(arguments.out, by_subject=arguments.by_subject)
+    saved = prediction.saved
+    assert saved
     fields = {
         "out": str(saved.files[0]),
         "files": list(map(str, saved.files)),

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from filecmp import cmp
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from factory.atomic import temporary_folder
 from factory.bars import Bar
 from factory.entries import Entry, file_digest
 from factory.errors import InputError
 from factory.predict.folder import ATLAS, FORMAT, MANIFEST, READOUT, Manifest
+from factory.predict.formats import as_path
 from factory.predict.model import Model
 from factory.workspace import Workspace
 
@@ -29,11 +31,11 @@ class ExportedMember:
 
 
 def export_member(workspace: Workspace, name: str, out: Path) -> ExportedMember:
-    model = Model.of(workspace, name)
+    model, out = Model.of(workspace, name), as_path(out)
     _require_room(workspace, out)
     with Bar(f"Writing {out}"), _whole_folder(out) as folder:
         manifest, without_peft = _write(workspace, model, folder)
-    files = sorted(path.name for path in out.iterdir())
+        files = sorted(path.name for path in folder.iterdir())
     return ExportedMember(
         name, str(out), files, manifest.stock_class, without_peft or None, model.simulated
     )
@@ -97,7 +99,13 @@ def _require_room(workspace: Workspace, out: Path) -> None:
 def _whole_folder(out: Path) -> Iterator[Path]:
     """Yield a folder that becomes `out` in one step. Nothing is ever deleted to make room."""
     target = out.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise InputError(
+            f"{out} cannot be made in {target.parent} ({error.strerror}). Name another --out."
+        ) from None
     with temporary_folder(target.with_name(f".{uuid.uuid4().hex}.partial")) as parent:
         (folder := parent / "partial").mkdir()
         yield folder

@@ -1,9 +1,16 @@
-"""The kinds of file that a prediction is saved as, and the names of those beside it."""
+"""Users' paths: the kinds of file that a prediction is saved as, and the names beside it."""
 
+import os
 from pathlib import Path
 
 NIFTI = (".nii", ".nii.gz")
 SUFFIXES = (".npz", ".tsv", ".csv", *NIFTI)
+
+Pathlike = str | os.PathLike[str]
+
+
+def as_path(path: Pathlike) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  It leaves an unknown user alone.
 
 
 def suffix_of(out: Path) -> str:

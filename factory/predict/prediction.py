@@ -1,6 +1,5 @@
 """Predicted responses to one stimulus, and the files in which they are saved."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,18 +11,12 @@ import numpy as np
 from factory.bars import with_progress
 from factory.errors import InputError
 from factory.outputs import require_writable, write_npz, write_table
-from factory.predict.formats import NIFTI, SUFFIXES, beside, suffix_of
+from factory.predict.formats import NIFTI, SUFFIXES, Pathlike, as_path, beside, suffix_of
 from factory.predict.nifti import write_nifti
 from factory.predict.word_table import save_beside
 from factory.study.atlas import Atlas
 from factory.study.transcript import Transcript
 from factory.workspace import Workspace
-
-Pathlike = str | os.PathLike[str]
-
-
-def as_path(path: Pathlike) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  It leaves an unknown user alone.
 
 
 @dataclass(frozen=True)
@@ -45,6 +38,7 @@ class Prediction:
     simulated: bool  # The members were trained on simulated data.
     transcribed: Transcript | None = field(repr=False)  # the words that Whisper found
     notes: tuple[str, ...]
+    saved: Saved | None = None  # if `predict` was given an `out`
     # What `save` must not overwrite.
     inputs: tuple[Path, ...] = field(default=(), repr=False)
     workspace: Workspace | None = field(default=None, repr=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,10 +15,12 @@ from factory.errors import InputError
 from factory.files import require_file
 from factory.predict import WHISPER
 from factory.predict.folder import MANIFEST, read_folder
+from factory.predict.formats import Pathlike, as_path
 from factory.predict.model import Model
-from factory.predict.prediction import Pathlike, Prediction, as_path, require_savable
+from factory.predict.prediction import Prediction, require_savable
 from factory.predict.stimulus import Rows, check_streams, check_times, decoded, duration_s
 from factory.predict.word_table import save_beside
+from factory.predictions import stored_members
 from factory.study.excerpts import Source
 from factory.study.transcript import SILENCE
 from factory.study.words import read_words
@@ -26,23 +29,32 @@ from factory.workspace import Workspace
 if TYPE_CHECKING:
     from factory.predict.passes import Passes
 
+_WORD_FILES = (".csv", ".json", ".srt", ".textgrid", ".tsv", ".txt", ".vtt")
+
 
 def load(path: Pathlike = "workspace", member: Pathlike | None = None) -> Predictor:
     """A workspace's last ensemble, one `member` of it, or the folder of an exported member.
 
     The folder may be given as either argument. No backbone is loaded until `predict`.
     """
-    folder = as_path(path if member is None else member)
-    if (folder / MANIFEST).is_file():
+    root, folder = as_path(path), as_path(path if member is None else member)
+    if (folder / MANIFEST).is_file() and not _is_member(root, member):
         return Predictor(read_folder(folder))
-    if member is not None and (len(folder.parts) > 1 or not Workspace.find(as_path(path))):
+    if member is not None and (len(folder.parts) > 1 or not Workspace.find(root)):
         raise InputError(
             f"{member} is no member of a workspace at {path}, and no folder with a {MANIFEST}. "
             "Name a --workspace and one of its members, or a folder that "
             "`factory export member` wrote."
         )
     name = None if member is None else str(member)
-    return Predictor(Model.of(Workspace.open(as_path(path)), name))
+    return Predictor(Model.of(Workspace.open(root), name))
+
+
+def _is_member(root: Path, name: Pathlike | None) -> bool:
+    """One recipe has one name in every study, so a folder of that name may be another study's."""
+    with suppress(InputError):
+        return name in [one.name for one in stored_members(Workspace.open(root))]
+    return False
 
 
 class Predictor:
@@ -65,14 +77,15 @@ class Predictor:
         whisper: str = WHISPER,
         language: str | None = None,
         out: Pathlike | None = None,
+        by_subject: bool = False,
     ) -> Prediction:
         """Each subject's response to a video or sound file, a file of timed words, or both.
 
         start_s, rows: row i is at start_s + i × TR, by default until the stimulus ends
         transcribe: without `words`, find them with the model `whisper`, if a member reads words
         language: of the speech, such as "en"; by default it is detected
-        out: where the result will be saved. It is checked before any work, and transcribed words
-            are saved beside it at once.
+        out, by_subject: also `save` the result. The path is checked before any work, and
+            transcribed words are saved beside it at once.
         """
         model = self._model
         media, words, out = (None if one is None else as_path(one) for one in (media, words, out))
@@ -103,7 +116,7 @@ class Predictor:
                 f"Pairs of subject and parcel with no data to learn from: {(~learned).sum():,}. "
                 "They are constant, and left out of the group's mean."
             )
-        return Prediction(
+        prediction = Prediction(
             responses=dict(zip(model.subjects, responses, strict=True)),
             times_s=grid.times_s,
             tr_s=model.tr_s,
@@ -116,6 +129,9 @@ class Predictor:
             inputs=tuple(path.absolute() for path in inputs),
             workspace=model.workspace,
         )
+        return replace(
+            prediction, saved=prediction.save(out, by_subject=by_subject) if out else None
+        )
 
     @cached_property
     def _passes(self) -> Passes:
@@ -126,8 +142,12 @@ class Predictor:
         return Passes(self._model)
 
 
-def _inputs(*paths: Path | None) -> Sequence[Path]:
-    given = [path for path in paths if path]
+def _inputs(media: Path | None, words: Path | None) -> Sequence[Path]:
+    if media and media.suffix.lower() in _WORD_FILES:
+        raise InputError(
+            f"{media} is no video or sound file. If it lists words, give it as --words."
+        )
+    given = [path for path in (media, words) if path]
     if not given:
         raise InputError("There is no stimulus. Name a video or sound file, --words FILE, or both.")
     for path in given:

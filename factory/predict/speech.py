@@ -6,8 +6,7 @@ decoder gives the words' times and how sure the model is of them.
 """
 
 import zlib
-from itertools import accumulate
-from pathlib import Path
+from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from factory.bars import Bar
 from factory.devices import default_device, default_dtype
 from factory.errors import InputError, choices
 from factory.predict.alignment import into_words, spoken, token_edges
+from factory.predict.formats import as_path
 from factory.predict.word_table import as_read_back
 from factory.study.media import SAMPLE_HZ, Media
 from factory.study.transcript import Transcript
@@ -33,6 +33,7 @@ _SILENT = 1e-3  # as a peak, of full scale
 _LEAST_S = 0.3
 _MOST_TOKENS = 224
 _STUCK_TOKENS = 48
+_STUCK_KINDS = 4
 _EDGE_S = 1
 _SEAM_S = 0.2  # from a window's last word to the next window, at most
 # A phrase is kept if its tokens' mean log probability is above this.
@@ -65,22 +66,31 @@ def _window(media: Media, start_s: float) -> np.ndarray:
     return media.audio(second, second + _WINDOW_S + 1)[within:][: _WINDOW_S * SAMPLE_HZ]
 
 
+def _load(name: str) -> tuple[Any, Any]:
+    """The model and its processor."""
+    with named_errors(name):
+        located = as_path(name)
+        folder = model_folder(str(located.resolve()) if located.is_dir() else name)
+        config = load_part(transformers.AutoConfig, folder)
+        if config.model_type != "whisper":
+            raise InputError(f"{name} is not a Whisper model.")
+        loader, device = transformers.WhisperForConditionalGeneration, default_device()
+        model = load_model(loader, folder, config, device, default_dtype(device))
+        if not getattr(model.generation_config, "alignment_heads", None):
+            raise InputError(f"{name} has no alignment heads to time words.")
+        return model, load_part(transformers.WhisperProcessor, folder)
+
+
 class _Whisper:
     def __init__(self, name: str, language: str | None) -> None:
-        located = Path(name).expanduser()
-        with named_errors(name):
-            folder = model_folder(str(located.resolve()) if located.is_dir() else name)
-            config = load_part(transformers.AutoConfig, folder)
-            if config.model_type != "whisper":
-                raise InputError(f"{name} is not a Whisper model. Name another --whisper.")
-            loader, device = transformers.WhisperForConditionalGeneration, default_device()
-            self._model = load_model(loader, folder, config, device, default_dtype(device))
-            self._processor = load_part(transformers.WhisperProcessor, folder)
-        self._settings = self._model.generation_config
-        if not getattr(self._settings, "alignment_heads", None):
+        try:
+            self._model, self._processor = _load(name)
+        except InputError as error:
             raise InputError(
-                f"{name} has no alignment heads to time words. Name another --whisper."
-            )
+                f"The speech could not be transcribed. {error}\n"
+                "Name another --whisper, or give --words FILE or --no-words."
+            ) from error
+        self._settings = self._model.generation_config
         self._text = self._processor.tokenizer.decode
         # Whisper is told never to write "[Music]", and then makes up words in its place.
         self._settings.suppress_tokens = [
@@ -127,15 +137,18 @@ class _Whisper:
             return [], done_s
 
         log_p, edges_s = self._align(heard, opening, text, done_s)
+        if stuck := _loop_length(phrases[-1]):
+            phrases[-1] = phrases[-1][:-stuck]
         least_log_p = _LEAST_LOG_P_IN_DOUBT if no_speech > _DOUBT else _LEAST_LOG_P
-        loops, words = _repeats(self._text(text)), []
+        loops, words = _repeats(self._text(text[: len(text) - stuck])), []
         for phrase, stop in zip(phrases, accumulate(map(len, phrases)), strict=True):
             start = stop - len(phrase)
             is_loop = loops and (phrases.count(phrase) > 1 or _repeats(self._text(phrase)))
-            if log_p[start:stop].mean() > least_log_p and not is_loop:
+            if phrase and log_p[start:stop].mean() > least_log_p and not is_loop:
                 words += into_words(self._text, phrase, edges_s[start:], language not in _UNSPACED)
-        if (words := spoken(words)) and done_s < length_s:
-            # A timestamp may lie inside the next phrase, whose first word would be lost.
+        if (words := spoken(words)) and (stuck or done_s < length_s):
+            # A timestamp may lie inside the next phrase, whose first word would be lost. A loop
+            # hides all the speech that follows it.
             done_s = min(done_s, max(words[-1].end_s + _SEAM_S, _EDGE_S))
         return words, done_s
 
@@ -177,8 +190,15 @@ class _Whisper:
 
 def _is_stuck(tokens: Tensor, scores: Tensor, **options: Any) -> Tensor:
     """On noise Whisper may repeat one sound to the end, which takes longer than any speech."""
-    stuck = tokens.shape[1] > _STUCK_TOKENS and len(tokens[0, -_STUCK_TOKENS:].unique()) <= 4
-    return torch.tensor([stuck], device=tokens.device)
+    return torch.tensor([_loop_length(tokens[0].tolist()) > 0], device=tokens.device)
+
+
+def _loop_length(tokens: list[int]) -> int:
+    """How many of the last tokens only repeat a few."""
+    kinds = set(tokens[-_STUCK_TOKENS:])
+    if len(tokens) < _STUCK_TOKENS or len(kinds) > _STUCK_KINDS:
+        return 0
+    return len(list(takewhile(kinds.__contains__, reversed(tokens))))
 
 
 def _repeats(text: str) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from peft import PeftModel
+from peft import AutoPeftModel, PeftModel
+from safetensors.torch import load_file
 
 import factory
 from factory.adapters.portable import PEFT_FILE, Stock, read_adapter, why_not_peft, write_adapter
@@ -77,6 +78,17 @@ def test_peft_on_the_stock_model_gives_the_same_states(tiny, tmp_path, name, kin
     assert (output_of(layer, adapted, inputs.ids)[at] - ours).norm() < 1e-4 * ours.norm()
 
 
+def test_peft_refuses_a_model_in_which_it_would_skip_the_weights(tiny, tmp_path):
+    spec, recipe = tiny("qwen2_5_omni"), Recipe("", rank=2, tap_layer=1)
+    adapter = disturbed(recipe, load_backbone(spec, 1, CPU))
+    write_adapter(tmp_path, recipe, Stock.of(spec), adapter.weights())
+    # The class that the checkpoint's own card shows, of which only the thinker was adapted.
+    kind = transformers.Qwen2_5OmniForConditionalGeneration
+    whole = kind(kind.config_class.from_pretrained(spec.model, enable_audio_output=False))
+    with pytest.raises(ValueError, match="exclude"):
+        PeftModel.from_pretrained(whole, tmp_path)
+
+
 @pytest.mark.parametrize("key", ["lora", "head", "frozen", "ia3", "bottleneck", "full", "trio"])
 def test_an_exported_member_predicts_the_same_with_no_workspace(
     lab, key, tmp_path, capsys, monkeypatch
@@ -125,6 +137,31 @@ def test_the_card_is_true_and_its_code_runs(lab, exported, monkeypatch):
     assert np.load("prediction.npz")["group"].shape[1] == 4
     assert names["tap"] is names["stock"].model.layers[0]
     assert names["tap"].self_attn.q_proj.lora_B["default"].weight.any()
+
+
+@pytest.mark.parametrize("loader", [AutoPeftModel, transformers.AutoModelForCausalLM])
+def test_the_folder_alone_is_enough_to_load_the_adapter(exported, loader):
+    model = loader.from_pretrained(str(exported))
+    found = [one for name, one in model.named_parameters() if "lora_B" in name]
+    stored = [one for name, one in load_file(exported / PEFT_FILE).items() if "lora_B" in name]
+    assert sorted(one.abs().max() for one in found) == sorted(one.abs().max() for one in stored)
+
+
+def test_a_folder_does_not_stand_in_for_a_member_of_its_name(lab, exported, monkeypatch):
+    name, root = lab.names["lora"], lab.workspace.root
+    monkeypatch.chdir(exported.rename(exported.with_name(name)).parent)
+    assert factory.load(root, name).members == (name,)
+    assert factory.load(root, f"./{name}").members == (lab.names["head"],)
+    assert factory.load("absent", name).members == (lab.names["head"],)
+
+
+def test_a_tilde_is_the_home_folder_and_a_file_is_no_parent(lab, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    export_member(lab.workspace, lab.names["frozen"], Path("~/new/member"))
+    assert list(tmp_path.iterdir()) == [tmp_path / "new"]
+    with pytest.raises(InputError, match="cannot be made in"):
+        export_member(lab.workspace, lab.names["frozen"], Path("new/member/README.md/inner"))
 
 
 def test_a_backbone_from_the_hub_leaves_no_local_path(lab, tiny, tmp_path, monkeypatch):

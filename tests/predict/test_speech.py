@@ -5,6 +5,8 @@ import string
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,39 +21,7 @@ from tests.conftest import _shared
 from tests.predict.lab import command, write_sound
 from tests.support import transcript
 
-SAID = [
-    "this",
-    "is",
-    "the",
-    "optical",
-    "and",
-    "science",
-    "segment",
-    "of",
-    "the",
-    "web",
-    "space",
-    "telescope",
-    "in",
-    "one",
-    "of",
-    "the",
-    "largest",
-    "clean",
-    "rooms",
-    "in",
-    "the",
-    "world",
-    "at",
-    "nasas",
-    "goddard",
-    "space",
-    "flight",
-    "center",
-    "in",
-    "greenbelt",
-    "maryland",
-]
+WORDS_SAID = 31  # in the clip
 
 
 @pytest.fixture(scope="module")
@@ -85,11 +55,25 @@ def hear(samples, whisper, tmp_path, language=None):
 def test_speech_is_timed_alike_wherever_it_falls_among_the_windows(whisper, speech, tmp_path):
     heard = hear(np.concatenate([speech, np.zeros(10 * 16_000), speech]), whisper, tmp_path)
     words = ["".join(filter(str.isalpha, word.lower())) for word in heard.words]
-    assert abs(len(words) - 2 * len(SAID)) <= 3
+    assert abs(len(words) - 2 * WORDS_SAID) <= 3
     # The clip's subtitles end with these words, at these times.
     for word, end_s in [("web", 4.26), ("world", 8.35), ("maryland", 12.47)]:
         found_s = heard.end_s[[own.startswith(word) for own in words]]
         np.testing.assert_allclose(found_s, [end_s, 23 + end_s], atol=0.6)
+
+
+def test_a_loop_is_left_out_and_the_speech_after_it_is_kept(whisper, speech, tmp_path, monkeypatch):
+    kind = transformers.WhisperForConditionalGeneration
+    generate, nines = kind.generate, torch.tensor([[24, 12] * 24])  # 9-9-9-
+
+    def stuck_once(self, **options):
+        monkeypatch.setattr(kind, "generate", generate)
+        return torch.cat([generate(self, **options | {"max_new_tokens": 17}), nines], dim=1)
+
+    monkeypatch.setattr(kind, "generate", stuck_once)
+    text = " ".join(hear(speech, whisper, tmp_path).words)
+    assert "9" not in text
+    assert text.count("optical") == text.count("Maryland") == 1
 
 
 @pytest.mark.parametrize("kind", ["tone", "music"])
@@ -117,7 +101,7 @@ def test_the_saved_words_give_the_same_prediction(lab, whisper, speech, tmp_path
 def test_a_wrong_model_or_language_is_named(whisper, tiny, tmp_path):
     with pytest.raises(InputError, match="no language elvish"):
         hear(melody(1), whisper, tmp_path, "elvish")
-    with pytest.raises(InputError, match="not a Whisper model"):
+    with pytest.raises(InputError, match=r"not a Whisper model.\n.*--no-words"):
         hear(melody(1), tiny().model, tmp_path)
 
 
