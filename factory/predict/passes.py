@@ -6,7 +6,6 @@ disk for the next adapter. So memory holds one backbone, one adapter with its re
 
 import shutil
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,11 +19,11 @@ from factory.entries import Shelf
 from factory.pool.diversity import grouped
 from factory.predict.model import Model, Term
 from factory.predict.stimulus import Rows
-from factory.study.excerpts import STREAMS, Excerpt, Source
+from factory.study.excerpts import Excerpt, Source
 from factory.training.prefetch import Prefetch
 from factory.training.states import read_adapted
 from factory.training.tower_cache import TowerCache
-from factory.training.trained import Reader, trained_adapter
+from factory.training.trained import Reader, as_trained, trained_adapter
 
 _TOWER_SHARE_OF_DISK = 0.5  # of what is free. Chunks beyond that are computed again.
 
@@ -75,8 +74,7 @@ class Passes:
             taps = {reader.tap for reader in readers}
             for term, reader in zip(terms, readers, strict=True):
                 total.learned |= reader.maps.weight.any(dim=1).cpu().numpy() & (term.gain != 0)
-            # A stream that it never met would change the states of those that it reads.
-            seen = replace(source, dropped=frozenset(STREAMS) - first.streams)
+            seen = as_trained(source, first.streams)
             for window in rows.windows(first.window_trs):
                 excerpt = Excerpt.of(seen, window, recipe.lead_s, recipe.chunk_s)
                 states = read_adapted(backbone, taps, [adapter], [backbone.encode(excerpt, towers)])

@@ -1,6 +1,6 @@
 """A finished member, loaded to run on windows of any study or stimulus."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Self
@@ -38,6 +38,11 @@ def trained_adapter(member: Member, backbone: Backbone, weights: Weights) -> Ada
     for name, weight in adapter.weights().items():
         weight.copy_(placed_like(stored[name], weight))
     return adapter.to(backbone.device)
+
+
+def as_trained(source: Source, streams: Collection[str]) -> Source:
+    """A stream that a member never met would change the states of those that it reads."""
+    return replace(source, dropped=source.dropped | frozenset(STREAMS).difference(streams))
 
 
 class Reader:
@@ -89,8 +94,7 @@ class Trained(Reader):
 
     def encode(self, source: Source, window: Window, chunk_s: int | None = None) -> Inputs:
         """Run the towers on a window and its lead."""
-        recipe = self.member.recipe
-        source = replace(source, dropped=source.dropped | recipe.dropped)
+        recipe, source = self.member.recipe, as_trained(source, self.streams)
         excerpt = Excerpt.of(source, window, recipe.lead_s, chunk_s or recipe.chunk_s)
         return self.backbone.encode(excerpt)
 

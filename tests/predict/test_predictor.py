@@ -3,9 +3,11 @@
 import weakref
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import factory
 from factory.backbones import loading
@@ -18,9 +20,14 @@ from factory.ensemble.stored import Ensemble
 from factory.errors import InputError
 from factory.predict import passes
 from factory.predict.stimulus import decoded
+from factory.study.excerpts import Source
 from factory.study.model import Study
+from factory.study.words import read_words
+from factory.training.data import Data
+from factory.training.pack import train_pack
+from factory.training.trained import Trained
 from tests.predict.lab import SUBJECTS, write_sound
-from tests.support import add_arrays, ensemble_here
+from tests.support import add_arrays, ensemble_here, member, simulated_study
 
 
 def assert_equals_the_test_split(lab, workspace, member, tmp_path):
@@ -124,13 +131,39 @@ def test_a_silent_clip_shorter_than_a_tr_gives_one_row_and_says_what_is_lacking(
     assert np.isfinite(found.group).all()
     assert "--rows 7" in found.notes[0]
     assert "No picture or words" in found.notes[1]
-    assert list(tmp_path.iterdir()) == [clip]
+    assert sorted(tmp_path.iterdir()) == [clip, *found.saved.files]
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["__group"], found.group)
+
+
+@pytest.mark.parametrize("start_s", [-100, 26, 300])
+def test_rows_may_lie_outside_the_film(lab, start_s):
+    found = lab.load().predict(lab.film, lab.words, start_s=start_s, rows=5)
+    assert np.isfinite(found.group).all()
+
+
+def test_in_bfloat16_the_ensemble_predicts_nearly_the_same(lab, monkeypatch):
+    predict = partial(lab.load().predict, lab.film, lab.words, rows=5)
+    exact = predict().group
+    monkeypatch.setattr(loading, "default_dtype", lambda device: torch.bfloat16)
+    assert 0 < np.abs(predict().group - exact).mean() < 0.1 * exact.std()
 
 
 def test_in_a_film_without_speech_the_ensemble_goes_on_as_in_a_study(lab):
     found = lab.load().predict(lab.film, transcribe=False, start_s=10, rows=2)
     assert np.isfinite(found.group).all()
     assert any("only a constant" in note and "llama" in note for note in found.notes)
+
+
+def test_a_member_that_met_only_words_gets_no_film(lab, tiny, tmp_path):
+    story = simulated_study(tmp_path, rows=10, training_episodes=2, validation_episodes=1)
+    one, cpu = member(tiny("assembled"), adapter="none", tap_layer=1, width=4), torch.device("cpu")
+    train_pack(data := Data(story, one, cpu), [one])
+    trained, window = Trained(story, one, cpu), data.windows["validation"][0]
+    with decoded(lab.film) as film:
+        sources = [Source(read_words(lab.words), media, "film") for media in (None, film)]
+        alone, shown = (trained.features(trained.encode(own, window), window) for own in sources)
+    assert alone.std() > 0
+    torch.testing.assert_close(shown, alone)
 
 
 def test_a_member_with_nothing_to_read_is_refused(lab):
@@ -149,6 +182,7 @@ def test_a_member_with_nothing_to_read_is_refused(lab):
         ("1\t2\tfox", {"start_s": 50}, "outside the stimulus"),
         ("1\t2\tfox", {"start_s": float("nan")}, "outside the stimulus"),
         ("1\t2\tfox", {"media": "absent.mp4"}, "does not exist"),
+        ("1\t2\tfox", {"media": "story.TextGrid"}, "give it as --words"),
     ],
 )
 def test_mistakes_are_named(lab, tmp_path, words, options, message):
