@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 T = TypeVar("T")
-_DELAY_S = 2
+_DELAY_S = 1
 
 
 class Bar(tqdm):
@@ -28,7 +28,8 @@ class Bar(tqdm):
     def _tick(self) -> None:
         while not self._closed.wait(0.5):
             if not sys.stderr.isatty():  # A log keeps every line.
-                self.mininterval = max(_DELAY_S, self.format_dict["elapsed"] / 100)
+                elapsed_s = self.format_dict["elapsed"]
+                self.mininterval = max(min(elapsed_s / 2, 2), elapsed_s / 100)
             self.update(0)
 
 

@@ -74,7 +74,7 @@ def store_member(
     member = StoredMember(
         id=entry.id,
         name=name,
-        validation_r=validation_score(workspace, study, predictions[VALIDATION]),
+        validation_r=plain_score(workspace, study, predictions[VALIDATION]),
         splits=list(predictions),
         checksum=digest(*arrays.values()),
         recipe=recipe,
@@ -86,10 +86,12 @@ def store_member(
     return member
 
 
-def validation_score(workspace: Workspace, study: Study, predictions: np.ndarray) -> float:
-    """predictions (the validation split's rows, parcels)"""
-    recorded = responses(workspace, VALIDATION)
-    subjects = [rows for rows in study.subject_rows(study.splits[VALIDATION]) if rows.stop]
+def plain_score(
+    workspace: Workspace, study: Study, predictions: np.ndarray, split: str = VALIDATION
+) -> float:
+    """predictions (the split's rows, parcels)"""
+    recorded = responses(workspace, split)
+    subjects = [rows for rows in study.subject_rows(study.splits[split]) if rows.stop]
     return float(mean_score([pearson(predictions[rows], recorded[rows]) for rows in subjects]))
 
 

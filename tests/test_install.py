@@ -65,7 +65,9 @@ def test_a_git_url_and_a_wheel_install_the_same_files_and_the_demo_runs(reposito
 
     def factory(*arguments):
         program = [tmp_path / "from_wheel" / "bin" / "factory"]
-        return finish(start(tmp_path, *arguments, program=program, PYTHONPATH=""))
+        return finish(
+            start(tmp_path, *arguments, program=program, PYTHONPATH="", PYTHONDONTWRITEBYTECODE="")
+        )
 
     summary = factory("demo")
     assert summary["simulated"]

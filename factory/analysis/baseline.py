@@ -10,7 +10,7 @@ from factory.analysis.stored import recorded
 from factory.analysis.timeline import Timeline
 from factory.entries import Entry, digest
 from factory.executors import Executor
-from factory.scoring import mean_score, pearson
+from factory.predictions import plain_score
 from factory.study.model import TRAIN, VALIDATION, Split, Study
 from factory.workspace import Workspace
 
@@ -38,10 +38,7 @@ def baseline_score(workspace: Workspace, executor: Executor | None = None) -> Ba
             predictions, names = predict_baseline(workspace, study, split, executor)
         except NoBaseline as why:
             return Baseline(None, [], str(why))
-        responses = recorded(workspace, split)
-        scored = [rows for rows in study.subject_rows(split) if rows.stop]
-        r = mean_score([pearson(predictions[rows], responses[rows]) for rows in scored])
-        entry.write(asdict(Baseline(float(r), names)), {})
+        entry.write(asdict(Baseline(plain_score(workspace, study, predictions), names)), {})
     return Baseline(**entry.record())
 
 

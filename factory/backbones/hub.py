@@ -16,7 +16,7 @@ from factory.errors import InputError
 
 def model_folder(model: str, revision: str | None = None, weights: bool = True) -> Path:
     if Path(model).is_absolute() and not Path(model).is_dir():
-        raise InputError(f"The backbone's folder {model} does not exist. Check the path.")
+        raise InputError(f"The model's folder {model} does not exist. Check the path.")
     return _on_disk(model, revision, weights) or _snapshot(model, revision, weights)
 
 
@@ -60,7 +60,7 @@ def named_errors(model: str) -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0]
         if isinstance(error, RepositoryNotFoundError):
             cause = "The Hub has no such model, or it is private. Check the id, or set HF_TOKEN."
-        raise InputError(f"The backbone {model} could not be loaded. {cause}") from error
+        raise InputError(f"The model {model} could not be loaded. {cause}") from error
 
 
 def _snapshot(model: str, revision: str | None, weights: bool, offline: bool = False) -> Path:

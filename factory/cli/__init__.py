@@ -1,5 +1,7 @@
 """The command line: parse, call one function, print."""
 
+import atexit
+import gc
 import json
 import os
 import signal
@@ -55,6 +57,7 @@ def build_parser() -> ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    atexit.register(gc.freeze)  # The last collection takes seconds once PyTorch is loaded.
     try:
         # Standard output is kept for the result, whatever a library prints.
         with redirect_stdout(sys.stderr), handling(interrupt, signal.SIGTERM):

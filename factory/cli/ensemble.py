@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from factory.workspace import Workspace
 
 _MOST_GAPS = 8
-_FLAT = 1e-5
 
 
 def add_to(group: Group) -> None:
@@ -129,7 +128,7 @@ def _unpredicted(summary: Summary) -> list[str]:
 def _scaling(curve: Scaling | None) -> list[str]:
     if curve is None:
         return ["Scaling: too few members to fit a curve."]
-    if max(curve.r) - min(curve.r) < _FLAT:
+    if curve.is_flat:
         return ["Scaling: the curve is flat, so one member is as good as all."]
 
     def interval(name: str, digits: int = 4) -> str:

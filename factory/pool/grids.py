@@ -18,6 +18,7 @@ from factory.training.member import Member
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 MAX_MEMBERS = 10_000
+PACK_SIZE = 4
 _KINDS = ("adapter", "readout", "fit_readout")
 
 # Values as text, by key, that replace a pool's own in all its grids.
@@ -33,7 +34,7 @@ class _Document:
 
 @dataclass(frozen=True)
 class _Packing:
-    pack_size: int = 4
+    pack_size: int = PACK_SIZE
 
     def __post_init__(self) -> None:
         if self.pack_size < 1:

@@ -10,10 +10,9 @@ from safetensors import SafetensorError
 
 from factory.adapters.portable import Stock
 from factory.predict.folder import Manifest
-from factory.predictions import read_predictions
+from factory.predictions import plain_score, read_predictions
 from factory.recipe import Stage
-from factory.scoring import mean_score, pearson
-from factory.study.model import TRAIN, VALIDATION, Split, Study, responses
+from factory.study.model import TRAIN, VALIDATION, Split, Study
 from factory.training.member import Member
 from factory.workspace import Workspace
 
@@ -73,10 +72,8 @@ def _as_text(value: object) -> str:
 
 
 def _score(workspace: Workspace, study: Study, member: Member, split: Split) -> float | None:
+    predicted = read_predictions(workspace.members[member.id], study, split)
     try:
-        recorded = responses(workspace, split.name)
+        return plain_score(workspace, study, predicted, split.name)
     except SafetensorError:  # The split has no recordings.
         return None
-    predicted = read_predictions(workspace.members[member.id], study, split)
-    subjects = [rows for rows in study.subject_rows(split) if rows.stop]
-    return float(mean_score([pearson(predicted[rows], recorded[rows]) for rows in subjects]))

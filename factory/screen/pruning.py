@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from factory.predictions import validation_score
+from factory.predictions import plain_score
 from factory.screen.trials import RUNGS, Trial, Trials
 from factory.study.model import VALIDATION
 from factory.training.course import Course, next_batches
@@ -90,7 +90,7 @@ class _Judge:
                     course.step += 1
             yield
         for course, trials in unscored.items():
-            r = validation_score(data.workspace, data.study, predictions[course])
+            r = plain_score(data.workspace, data.study, predictions[course])
             for trial in trials:
                 self._trials.write(replace(trial, rung_r=[*trial.rung_r, r]))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from factory import ranks
-from factory.predictions import store_member, validation_score
+from factory.predictions import plain_score, store_member
 from factory.readouts.base import SubjectMaps
 from factory.study.model import VALIDATION
 from factory.study.windows import Window
@@ -104,7 +104,7 @@ class Finisher(Course):
             run_id=member.run_id,
             weights=weights,
             validation_r_before_refit=(
-                None if before is None else validation_score(data.workspace, data.study, before)
+                None if before is None else plain_score(data.workspace, data.study, before)
             ),
         )
 

@@ -55,7 +55,7 @@ class Model(nn.Module):
         entry.write({"recipe": asdict(recipe)}, arrays)
 
     def load_run(self, entry: Entry) -> None:
-        ranks.in_turn(lambda: load_adapter(self.adapter, entry))
+        ranks.in_turn(lambda: load_adapter(self.adapter, load_tensors(entry, "adapter/")))
         self.readout.load_state_dict(load_tensors(entry, "readout/"))
 
 
@@ -69,7 +69,6 @@ def new_readout(
     return pkgutil.resolve_name(READOUTS[recipe.readout].implementation)(projections, generator)
 
 
-def load_adapter(adapter: Adapter, run: Entry) -> None:
-    stored = load_tensors(run, "adapter/")
+def load_adapter(adapter: Adapter, stored: Mapping[str, Tensor]) -> None:
     for name, weight in adapter.weights().items():
         weight.copy_(placed_like(stored[name], weight))

@@ -11,13 +11,12 @@ from torch import Tensor
 from factory.adapters.base import Adapter
 from factory.backbones.base import Backbone, Inputs, Streams
 from factory.backbones.loading import load_backbone, tap_of
-from factory.backbones.sharding import placed_like
 from factory.readouts.base import Projection, SubjectMaps
 from factory.study.excerpts import STREAMS, Excerpt, Source
 from factory.study.windows import Window
 from factory.training.features import window_features
 from factory.training.member import Member
-from factory.training.model import new_adapter, new_readout
+from factory.training.model import load_adapter, new_adapter, new_readout
 from factory.training.states import read_adapted
 from factory.training.storage import load_tensors, under
 from factory.workspace import Workspace
@@ -34,9 +33,8 @@ def stored_weights(workspace: Workspace, member: Member, part: str) -> dict[str,
 
 def trained_adapter(member: Member, backbone: Backbone, weights: Weights) -> Adapter:
     blocks = backbone.blocks[: tap_of(member.backbone, member.recipe)]
-    adapter, stored = new_adapter(member.recipe, blocks, torch.Generator()), weights("adapter")
-    for name, weight in adapter.weights().items():
-        weight.copy_(placed_like(stored[name], weight))
+    adapter = new_adapter(member.recipe, blocks, torch.Generator())
+    load_adapter(adapter, weights("adapter"))
     return adapter.to(backbone.device)
 
 
