@@ -12,6 +12,7 @@ import numpy as np
 
 from factory.analysis.bootstrap import Interval
 from factory.analysis.scorer import Scorer, Scores
+from factory.bars import with_progress
 from factory.errors import InputError
 from factory.scoring import standardize
 from factory.study.model import TRAIN, Split, Study, responses
@@ -63,7 +64,8 @@ class FewMinutes:
         """
         shape = split.rows, self.study.parcels
         predictions: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(shape, np.float32))
-        for subject in (subject for subject in subjects if split.rows_of(subject).stop):
+        present = [subject for subject in subjects if split.rows_of(subject).stop]
+        for subject in with_progress("Fitting subjects", present):
             for name, values in self._fits(subject, split, features, group):
                 predictions[name][split.rows_of(subject)] = values
         return dict(predictions)

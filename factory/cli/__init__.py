@@ -8,9 +8,10 @@ import signal
 import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
 
+from factory.bars import Bar
 from factory.cli import (
     analyze,
     demo,
@@ -60,7 +61,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # The last collection takes seconds once PyTorch is loaded.
     try:
         # Standard output is kept for the result, whatever a library prints.
-        with redirect_stdout(sys.stderr), handling(interrupt, signal.SIGTERM):
+        with (
+            redirect_stdout(sys.stderr),
+            handling(interrupt, signal.SIGTERM),
+            nullcontext() if arguments.narrates else Bar("Working"),
+        ):
             result = arguments.run(arguments)
     except (InputError, OSError) as error:
         print(f"factory: {error}", file=sys.stderr)

@@ -22,10 +22,15 @@ class Result:
 
 
 def add_command(
-    group: Group, name: str, run: Callable[[Namespace], Result] | None, job: str
+    group: Group,
+    name: str,
+    run: Callable[[Namespace], Result] | None,
+    job: str,
+    narrates: bool = False,
 ) -> ArgumentParser:
+    """Unless it `narrates` its own progress, a clock runs between its bars."""
     parser = group.add_parser(name, help=job, description=f"{job[0].upper()}{job[1:]}.")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, narrates=narrates)
     add_common_options(parser)
     return parser
 

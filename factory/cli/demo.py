@@ -7,7 +7,7 @@ from factory.cli.command import Group, Result, add_command, open_workspace
 
 
 def add_to(group: Group) -> None:
-    add_command(group, "demo", demo, "run the whole pipeline on a simulated study")
+    add_command(group, "demo", demo, "run the whole pipeline on a simulated study", narrates=True)
 
 
 def demo(arguments: Namespace) -> Result:

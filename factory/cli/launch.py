@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 
 def add_to(group: Group) -> None:
-    launch = add_command(group, "launch-pool", launch_pool, "train the missing members")
+    launch = add_command(
+        group, "launch-pool", launch_pool, "train the missing members", narrates=True
+    )
     launch.add_argument("--dry-run", action="store_true", help="show the plan and its cost")
     budget = "train the most diverse members that this buys on an H100"
     launch.add_argument("--budget-gpu-hours", type=amount, metavar="N", help=budget)

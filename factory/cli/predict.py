@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 
 def add_to(group: Group) -> None:
-    command = add_command(group, "predict", predict, "predict responses to a new stimulus")
+    command = add_command(
+        group, "predict", predict, "predict responses to a new stimulus", narrates=True
+    )
     option = command.add_argument
     option("media", nargs="?", type=Path, metavar="MEDIA", help="a video or sound file")
     option("--out", type=Path, required=True, metavar="F", help=".npz, .tsv, .csv, .nii or .nii.gz")

@@ -23,7 +23,7 @@ _TABLE_ROWS = 8
 
 def add_to(group: Group) -> None:
     parser = add_command(
-        group, "screen", screen, "search recipe keys, and write the best as a pool"
+        group, "screen", screen, "search recipe keys, and write the best as a pool", narrates=True
     )
     parser.add_argument("space", help="a file or a shipped name")
     overrides.add_option(parser)

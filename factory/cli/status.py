@@ -23,7 +23,9 @@ _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
 def add_to(group: Group) -> None:
-    command = add_command(group, "status", status, "show what is done, running and failed")
+    command = add_command(
+        group, "status", status, "show what is done, running and failed", narrates=True
+    )
     command.add_argument("--watch", action="store_true", help="follow a launch until it ends")
 
 
