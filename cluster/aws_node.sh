@@ -28,7 +28,7 @@ sudo chown "$(id -u):$(id -g)" /shared
 # uv brings the Python that the constraints are for, and installs while a GPU is being paid for.
 uv=(pipx run --spec uv==0.13.8 uv)
 cd ~/checkout
-"${uv[@]}" venv --allow-existing --python 3.11 ~/venv
+"${uv[@]}" venv --allow-existing --python "$(cat .python-version)" ~/venv
 "${uv[@]}" pip install --python ~/venv --constraint constraints.txt --editable . boto3
 
 # Ray runs each of its commands in a shell that has read this file.

@@ -3,11 +3,10 @@
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from tqdm import tqdm
 
-T = TypeVar("T")
 _DELAY_S = 1
 
 
@@ -50,7 +49,7 @@ class Bar(tqdm):
             self.update(0)
 
 
-def with_progress(label: str, items: Iterable[T], count: int | None = None) -> Iterator[T]:
+def with_progress[T](label: str, items: Iterable[T], count: int | None = None) -> Iterator[T]:
     with Bar(label, len(items) if isinstance(items, Sized) else count) as bar:
         for item in items:
             yield item

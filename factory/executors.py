@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
 
 import numpy as np
 
 from factory.bars import with_progress
 
-T = TypeVar("T")
 Result = dict[str, np.ndarray]
 # From a name, a function of an item's number and the count, to (number, result) in any order.
 MapIndices = Callable[[str, Callable[[int], Result], int], Iterable[tuple[int, Result]]]
@@ -26,7 +24,7 @@ def in_this_process() -> AbstractContextManager[MapIndices]:
     return nullcontext(map_indices)
 
 
-def followed(name: str, items: Iterable[T], count: int) -> Iterable[T]:
+def followed[T](name: str, items: Iterable[T], count: int) -> Iterable[T]:
     """With a bar, whose label is the map's name in words."""
     return with_progress(name.replace("_", " ").capitalize(), items, count)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from types import UnionType
-from typing import Any, ClassVar, TypeVar, get_args, get_origin
+from typing import Any, ClassVar, get_args, get_origin
 
 import yaml
 from charset_normalizer import from_bytes
@@ -27,8 +27,6 @@ _YAML_FIXES = {  # by a part of PyYAML's message
 }
 _DECIMAL_POINT = "Write decimals with a point."
 _ANNEX_POINTER = b"/annex/objects/"
-
-T = TypeVar("T")
 
 
 def require_file(path: Path) -> None:
@@ -127,7 +125,7 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"{path} is not valid YAML: {error}") from None
 
 
-def parse(schema: type[T], value: Any, where: str) -> T:
+def parse[T](schema: type[T], value: Any, where: str) -> T:
     """Convert a mapping into the dataclass `schema`. Errors begin with `where`."""
     assert is_dataclass(schema)
     keys = {key.name: key for key in fields(schema)}

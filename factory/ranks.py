@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,6 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from factory.errors import InputError
-
-T = TypeVar("T")
 
 _PATIENCE = timedelta(hours=4)  # The others wait while one downloads a backbone.
 
@@ -51,7 +49,7 @@ def is_leader() -> bool:
     return not mesh.get() or dist.get_rank() == 0
 
 
-def gathered(value: T) -> list[T]:
+def gathered[T](value: T) -> list[T]:
     """Each process's value, the leader's first."""
     if not _in_step.get():
         return [value]
@@ -70,17 +68,17 @@ def copy_from_leader(tensors: Iterable[Tensor]) -> None:
         tensor.copy_(dense)
 
 
-def by_leader(what: object, function: Callable[[], T]) -> T:
+def by_leader[T](what: object, function: Callable[[], T]) -> T:
     """The leader calls it, and all get its result or its error. All must pass the same `what`."""
     return _attempt(what, function if is_leader() else lambda: None, share=True)
 
 
-def by_each(what: object, function: Callable[[], T]) -> T:
+def by_each[T](what: object, function: Callable[[], T]) -> T:
     """All call it. If one fails, all do."""
     return _attempt(what, function, share=False)
 
 
-def in_turn(function: Callable[[], T]) -> T:
+def in_turn[T](function: Callable[[], T]) -> T:
     """All call it, one at a time, so that the host holds one copy of what it reads."""
     if not _in_step.get():
         return function()
@@ -109,7 +107,7 @@ def _attempt(what: object, function: Callable[[], Any], share: bool) -> Any:
 
 
 @contextmanager
-def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+def _setting[T](variable: ContextVar[T], value: T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield

@@ -126,7 +126,7 @@ def _with_others_tuning(ring: Ring, features: np.ndarray, lag_s: int, kind: str)
         return {}
     lagged = np.roll(features, lag_s, axis=0)
     tunings = [sum(lagged[trace.steps].T @ trace.values for trace in own) for own in groups]
-    total = sum(tunings)
+    total = np.sum(tunings, axis=0)
     return {
         trace: ring.agreement(trace, ring.around(features, trace) @ (total - tuning))
         for own, tuning in zip(groups, tunings, strict=True)

@@ -13,6 +13,9 @@ from safetensors import SafetensorError
 from factory.backbones.spec import BackboneSpec
 from factory.errors import InputError
 
+# People set a huge timeout to mean "never", but the Hub's HTTP client overflows beyond 24 days.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+
 
 def model_folder(model: str, revision: str | None = None, weights: bool = True) -> Path:
     if Path(model).is_absolute() and not Path(model).is_dir():

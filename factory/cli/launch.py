@@ -21,13 +21,13 @@ def add_to(group: Group) -> None:
     launch = add_command(
         group, "launch-pool", launch_pool, "train the missing members", narrates=True
     )
+    launch.set_defaults(**asdict(Options()))
     launch.add_argument("--dry-run", action="store_true", help="show the plan and its cost")
     budget = "train the most diverse members that this buys on an H100"
     launch.add_argument("--budget-gpu-hours", type=amount, metavar="N", help=budget)
     sharded = "shard each member over this many; default: the fewest that it fits"
     launch.add_argument("--gpus-per-member", type=amount, metavar="N", help=sharded)
     add_worker_options(launch)
-    launch.set_defaults(**asdict(Options()))
     for command in (launch, add_command(group, "fetch", fetch, "download a pool's backbones")):
         command.add_argument(
             "pool",

@@ -25,6 +25,7 @@ def add_to(group: Group) -> None:
     parser = add_command(
         group, "screen", screen, "search recipe keys, and write the best as a pool", narrates=True
     )
+    parser.set_defaults(**asdict(Options()))
     parser.add_argument("space", help="a file or a shipped name")
     overrides.add_option(parser)
     for option, least, job in [
@@ -40,7 +41,6 @@ def add_to(group: Group) -> None:
     parser.add_argument("--out", type=Path, metavar="F.yaml", help="default: SPACE-pool.yaml")
     parser.add_argument("--replace", action="store_true", help="overwrite whatever is at --out")
     add_worker_options(parser)
-    parser.set_defaults(**asdict(Options()))
 
 
 def screen(arguments: Namespace) -> Result:

@@ -67,7 +67,7 @@ class _InnerFolds:
         gain, error = gains.mean(axis=1), gains.std(axis=1, ddof=1) / math.sqrt(len(moves))
         rows = sum(part.rows.max() for part in self._scored)
         is_sure = (gain - STANDARD_ERRORS * error).max() * rows > LEAST_GAIN_TIMES_ROWS
-        return strengths[(gain - error).argmax()] if is_sure else 0
+        return strengths[int((gain - error).argmax())] if is_sure else 0
 
     def _scores(self, weights: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [mean_score(score([own])) for own in zip(self._scored, weights, strict=True)]

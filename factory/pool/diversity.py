@@ -3,11 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import zip_longest
-from typing import TypeVar
 
 from factory.training.member import Member
-
-T = TypeVar("T")
 
 # From what makes members' errors differ most to what makes them differ least. Seeds come last.
 _TRAITS: list[Callable[[Member], Hashable]] = [
@@ -35,13 +32,13 @@ def _spread(
     return in_turn([_spread(own, traits[1:], turn + index) for index, own in enumerate(groups)])
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def grouped[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
 
 
-def in_turn(groups: Sequence[Sequence[T]]) -> list[T]:
+def in_turn[T](groups: Sequence[Sequence[T]]) -> list[T]:
     """The first of each group, then the second of each, and so on."""
     return [item for row in zip_longest(*groups) for item in row if item is not None]

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from factory.errors import InputError, choices
 from factory.files import as_path, parse, read_yaml
@@ -13,8 +13,6 @@ from factory.study.model import LONGEST_STIMULUS_S, VALIDATION
 
 MAX_ROWS = 1_000_000
 _PATH_KEYS = ("media", "words", "bold", "confounds", "names", "volume")
-
-T = TypeVar("T")
 
 
 def _check_rows(rows: int | None) -> None:
@@ -156,7 +154,7 @@ def read_spec(path: Path) -> StudySpec:
     )
 
 
-def _parse(schema: type[T], value: Any, where: str) -> T:
+def _parse[T](schema: type[T], value: Any, where: str) -> T:
     """`parse`, with paths as this system spells them."""
     item: Any = parse(schema, value, where)
     paths: dict[str, Any] = {

@@ -1,7 +1,6 @@
 """One model's way through a list of windows, which can be left and taken up at any step."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeVar
 
 from torch import Tensor
 
@@ -50,10 +49,9 @@ class Course:
             ranks.in_turn(lambda: self.load_state_dict(load_tensors(entry, "")))
 
 
-C = TypeVar("C", bound=Course)
-
-
-def next_batches(passes: Passes, courses: Sequence[C]) -> Iterator[list[tuple[C, Window, Tensor]]]:
+def next_batches[C: Course](
+    passes: Passes, courses: Sequence[C]
+) -> Iterator[list[tuple[C, Window, Tensor]]]:
     """The next window of those that are furthest behind, with its features.
 
     Members that resume at different steps thus catch up, and then share the towers again.

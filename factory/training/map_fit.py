@@ -142,4 +142,4 @@ def deal(windows: Sequence[Window], holdout: float) -> tuple[np.ndarray, int, bo
     held_rows = np.bincount(part, rows).cumsum()
     held = min(int(held_rows.searchsorted(ENOUGH_HELD_ROWS)) + 1, count)
     # Parts that are never held out count as one.
-    return np.minimum(part, held), held, held_rows[held - 1] < ENOUGH_HELD_ROWS
+    return np.minimum(part, held), held, bool(held_rows[held - 1] < ENOUGH_HELD_ROWS)

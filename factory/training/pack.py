@@ -16,7 +16,7 @@ from factory import ranks
 from factory.devices import free_bytes, no_memory_to_spare, release_memory
 from factory.entries import Entry, Shelf
 from factory.readouts.base import SubjectMaps
-from factory.training.course import C
+from factory.training.course import Course
 from factory.training.data import Data
 from factory.training.epoch import Learner, take_steps
 from factory.training.finish import Finisher, sweep_steps
@@ -185,7 +185,7 @@ class Pack:
         for _, checkpoint in courses.values():
             checkpoint.delete()
 
-    def _follow(
+    def _follow[C: Course](
         self, courses: Mapping[C, tuple[Sequence[Member], Entry]], steps: Iterator[None]
     ) -> None:
         """Resume each course from its checkpoint, then take `steps`, which have not begun."""
@@ -204,7 +204,7 @@ class Pack:
             self._pace.reached(save)
         self._tell(owners)
 
-    def _tell(self, owners: Mapping[C, Sequence[Member]]) -> None:
+    def _tell[C: Course](self, owners: Mapping[C, Sequence[Member]]) -> None:
         activities = {}
         for course, members in owners.items():
             activity = course.activity

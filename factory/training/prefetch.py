@@ -4,13 +4,11 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from factory.study.media import Media
-
-T = TypeVar("T")
 
 
 class Prefetch:
@@ -29,7 +27,7 @@ class Prefetch:
         if key not in self._rounds[1]:
             self._rounds[1][key] = self._pool.submit(read)
 
-    def take(self, key: Hashable, read: Callable[[], T]) -> T:
+    def take[T](self, key: Hashable, read: Callable[[], T]) -> T:
         for futures in self._rounds:
             if key in futures:
                 return futures.pop(key).result()

@@ -27,7 +27,7 @@ class Damaged(Exception):
 
 def open_container(source: Path) -> InputContainer:
     # FFmpeg would take the start of a relative name such as `take:1.mp4` for a protocol.
-    container = av.open(str(source.absolute()), "r", metadata_errors="ignore")
+    container = av.open(str(source.absolute()), "r")
     # PyAV asks for missing timestamps to be made up, which puts those of B-frames out of order.
     container.flags &= ~cast(int, Flags.gen_pts.value)
     return container

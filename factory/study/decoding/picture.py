@@ -136,8 +136,8 @@ class _Look:
         height = _even(frame.height * scale, frame.height)
         # The display matrix takes (x, y) to (a x + c y, b x + d y).
         matrix: Any = frame.side_data.get("DISPLAYMATRIX")
-        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5] if matrix else (1, 0, 0, 0, 1)
-        transposed = bool(abs(b) > abs(a))
+        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+        transposed = abs(b) > abs(a)
         down, across = (b, c) if transposed else (d, a)
         return cls(width, height, transposed, -1 if down < 0 else 1, -1 if across < 0 else 1)
 
