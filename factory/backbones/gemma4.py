@@ -23,6 +23,9 @@ from factory.study.media import FRAME_HZ, SAMPLE_HZ
 MOST_FRAME_TOKENS = 70  # The processor's lowest setting.
 _OPENING = "<bos><|turn>user\n"
 _AUDIO_OPTIONS = {"sampling_rate": SAMPLE_HZ, "truncation": False}
+# The weights of `k_norm` give attention scores these standard deviations in Gemma 4 E2B. They are
+# near 0.125 for the sliding layers' heads of size 256, and near 0.06 for full heads of size 512.
+_SLIDING_SCORE_SD, _FULL_SCORE_SD = 2.0, 1.4
 
 
 class Gemma4(Omni):
@@ -54,6 +57,8 @@ class Gemma4(Omni):
         loader = _with_first_layers(getattr(transformers, cls.architecture), layers)
         model = load_model(loader, folder, config, device, dtype)
         _cut_per_layer_inputs(model.language_model)
+        if not spec.is_pretrained:
+            scale_key_norms(model)
         return cls(load_part(transformers.AutoProcessor, folder), model)
 
     def embed_media(self, frames: np.ndarray, audio: np.ndarray) -> Block:
@@ -170,6 +175,22 @@ class Gemma4(Omni):
         inputs = self.processor.feature_extractor([audio], return_tensors="pt", **_AUDIO_OPTIONS)
         output = self.model.get_audio_features(**inputs.to(self.device))
         return output.pooler_output[output.attention_mask]
+
+
+@torch.no_grad()
+def scale_key_norms(model: nn.Module) -> None:
+    """Give a Gemma with random weights the attention scores of a trained one.
+
+    Gemma 4 does not divide its scores by the square root of the head size, and learns small weights
+    in `k_norm` instead. With those weights at their initial 1, each token attends to a single other
+    one, and a rounding error that changes which one grows from layer to layer.
+    """
+    attention: Any
+    for attention in model.modules():
+        if hasattr(attention, "k_norm"):
+            is_sliding = getattr(attention, "sliding_window", None)
+            score_sd = _SLIDING_SCORE_SD if is_sliding else _FULL_SCORE_SD
+            attention.k_norm.weight.mul_(score_sd / attention.head_dim**0.5)
 
 
 class _WeakStore:

@@ -80,7 +80,11 @@ class BackboneSpec:
     @cached_property
     def id(self) -> str:
         models = [_identify(*source, self.is_pretrained) for source in self.sources.items()]
-        return digest(self.family, *models, *([] if self.is_pretrained else [self.weights_seed]))
+        if self.is_pretrained:
+            return digest(self.family, *models)
+        # Version 0.1.0 gave a random Gemma other weights, and its members must not run on these.
+        redrawn = ["scaled k_norm"] if self.family in ("gemma4", "gemma4_unified") else []
+        return digest(self.family, *models, self.weights_seed, *redrawn)
 
 
 def _identify(model: str, revision: str | None, weights: bool) -> object:

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from factory.backbones.loading import load_backbone, unload
+from factory.backbones.spec import BackboneSpec
+from factory.entries import digest
 from tests.tiny import OMNI_FAMILIES
 
 CPU = torch.device("cpu")
@@ -46,3 +48,21 @@ def test_each_seed_gives_other_matrices_than_the_checkpoint_and_norms_start_at_o
             assert tensor.std() == pytest.approx(0.02, rel=0.2)
             assert not torch.equal(tensor, second[key])
             assert not torch.equal(tensor, trained[key])
+
+
+@pytest.mark.parametrize("weights_seed", [None, 0])
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_unified"])
+def test_a_random_gemmas_attention_scores_are_as_small_as_a_trained_ones(tiny, name, weights_seed):
+    found = weights(replace(tiny(name), weights_seed=weights_seed), 2)
+    norms = [found[f"decoder.layers.{layer}.self_attn.k_norm.weight"] for layer in (0, 1)]
+    # The scores of normalised queries and keys have the standard deviation |k_norm|.
+    published = [0.125 * 256**0.5, 0.06 * 512**0.5]
+    assert [float(one.norm()) for one in norms] == pytest.approx(published, rel=0.05)
+
+
+@pytest.mark.parametrize("family", ["causal_lm", "qwen3_omni", "gemma4", "gemma4_unified"])
+def test_only_a_random_gemma_has_another_id_than_in_the_first_release(family):
+    source = "lab/model", None
+    assert BackboneSpec(family, *source).id == digest(family, source)
+    is_unchanged = BackboneSpec(family, *source, weights_seed=3).id == digest(family, source, 3)
+    assert is_unchanged == (not family.startswith("gemma"))

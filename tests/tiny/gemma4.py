@@ -1,6 +1,7 @@
 import torch
 import transformers
 
+from factory.backbones.gemma4 import scale_key_norms
 from tests.tiny import causal_lm
 
 MARKERS = {
@@ -49,6 +50,7 @@ def token_ids(processor):
 def save_with(processor, model, folder):
     for layer in model.model.language_model.layers:
         torch.nn.init.uniform_(layer.layer_scalar, 0.5, 1)  # A buffer, which must be loaded too.
+    scale_key_norms(model)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
 
