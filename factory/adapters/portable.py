@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from factory.backbones.hub import model_folder, named_errors
-from factory.backbones.pretrained import load_part
+from factory.backbones.pretrained import NO_HUB_KERNELS, load_part, refusing_hub_kernels
 from factory.backbones.spec import BackboneSpec
 from factory.recipe import Recipe
 
@@ -45,7 +45,7 @@ class Stock:
 
     spec: BackboneSpec
     class_name: str
-    layers: str  # the path of the decoder's layers, which differs between versions
+    layers: str  # the path of the decoder's layers
     transposed: bool = False  # Its projections are GPT-2's Conv1D.
 
     @classmethod
@@ -54,10 +54,11 @@ class Stock:
         name = _CLASSES.get(spec.family, "AutoModelForCausalLM")
         if spec.family == "nemotron_omni":
             return cls(spec, name, "language_model.model.layers")
-        with named_errors(spec.model), torch.device("meta"):
+        with named_errors(spec.model), torch.device("meta"), refusing_hub_kernels():
             folder = model_folder(spec.model, spec.revision, weights=False)
             config = load_part(transformers.AutoConfig, folder)
             config, stock = getattr(config, "thinker_config", config), getattr(transformers, name)
+            config._attn_implementation = None  # The checkpoint may name a kernel on the Hub.
             model = stock(config) if spec.family in _CLASSES else stock.from_config(config)
         # Towers have layers too, but no table of tokens beside them.
         paths = {module: path for path, module in model.named_modules()}
@@ -77,12 +78,14 @@ class Stock:
         source = repr(self.spec.model)
         source += f", revision={self.spec.revision!r}" if self.spec.revision else ""
         load = (
-            'dtype = "float32"  # as factory runs it on a CPU. On a GPU it uses "bfloat16".\n'
+            'dtype = "float32"  # On a GPU, factory uses "bfloat16".\n'
+            "# Without these options, transformers may run kernels from the Hub.\n"
+            f"options = {NO_HUB_KERNELS}\n"
             f"stock = transformers.{self.class_name}.from_pretrained({source}, dtype=dtype"
         )
         if self.spec.family == "nemotron_omni":
-            return f"{_NEMOTRON_CONFIG.format(source=source)}{load}, config=config)"
-        return f"{load})"
+            return f"{_NEMOTRON_CONFIG.format(source=source)}{load}, config=config, **options)"
+        return f"{load}, **options)"
 
 
 def why_not_peft(recipe: Recipe, weights: Mapping[str, Tensor]) -> str:

@@ -4,7 +4,6 @@ A chunk is its pairs of frames, each after a label that gives its times, and the
 
 On a GPU, Mamba layers use the packages mamba-ssm and causal-conv1d if they are installed, and
 otherwise plain PyTorch in 32 bits, in which one layer takes 12 GB to backpropagate 20,000 tokens.
-Kernels are never fetched from the Hub.
 """
 
 from pathlib import Path
@@ -53,9 +52,7 @@ class NemotronOmni(Omni):
         # Pruning ranks the tokens of a whole chunk, and may leave none for a still second.
         config.video_pruning_rate = 0.0
         processor = _load_processor(folder, config)
-        # A config that asks for flash attention would get it from the Hub.
-        options = {"attn_implementation": "sdpa", "use_kernels": False}
-        return cls(load_model(_headless(), folder, config, device, dtype, **options), processor)
+        return cls(load_model(_headless(), folder, config, device, dtype), processor)
 
     @staticmethod
     def media_of(chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:

@@ -1,18 +1,25 @@
-"""Load transformers' classes from a model's folder, strictly and without its own code."""
+"""Load transformers' classes from a model's folder, strictly and with no downloaded code."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import transformers
 from torch import nn
+from transformers.integrations import hub_kernels
 
+from factory.backbones.overrides import overridden
 from factory.backbones.random_weights import current_seed, draw_weights
 from factory.errors import InputError, listing
+
+# With these arguments, `from_pretrained` downloads no kernels. On a GPU it would otherwise replace
+# norms and activations with kernels from the Hub. On any device, a checkpoint's config can name an
+# implementation of attention or of experts that comes from there, and None restores the default.
+NO_HUB_KERNELS = {"use_kernels": False, "attn_implementation": None, "experts_implementation": None}
 
 _partly_moved: ContextVar[list[nn.Module] | None] = ContextVar("partly_moved", default=None)
 
@@ -33,17 +40,32 @@ def load_model(
         raise InputError(f"{folder} is quantised. Use the model's 16-bit or 32-bit weights.")
     models = _partly_moved.get()
     options |= {"config": config, "dtype": dtype, "device_map": device if models is None else "cpu"}
-    if (seed := current_seed.get()) is None:
-        model = _read_weights(loader, folder, options)
-    else:
-        if loader is transformers.AutoModel:  # which insists on a folder with weights
-            loader = transformers.MODEL_MAPPING[type(config)]
-        model = loader.from_pretrained(None, state_dict={}, **options)
-        draw_weights(model, seed)
+    options |= NO_HUB_KERNELS
+    with refusing_hub_kernels():
+        if (seed := current_seed.get()) is None:
+            model = _read_weights(loader, folder, options)
+        else:
+            if loader is transformers.AutoModel:  # which insists on a folder with weights
+                loader = transformers.MODEL_MAPPING[type(config)]
+            model = loader.from_pretrained(None, state_dict={}, **options)
+            draw_weights(model, seed)
     if models is not None:
         move_all_but(model, (m for m in model.modules() if isinstance(m, nn.ModuleList)), device)
         models.append(model)
     return model.eval().requires_grad_(False)
+
+
+def refusing_hub_kernels() -> AbstractContextManager[None]:
+    """Return a context in which a model that asks the Hub for a kernel gets an error.
+
+    Some models, such as RWKV, ask as they are built on a machine with a GPU, whatever the arguments
+    of `from_pretrained` say. They fall back to PyTorch if the request fails.
+    """
+
+    def refuse(name: str, **options: Any) -> NoReturn:
+        raise ValueError(f"It needs the kernel {name}, and factory runs no code from the Hub.")
+
+    return overridden({(hub_kernels, "get_kernel_hub"): refuse})
 
 
 @contextmanager
