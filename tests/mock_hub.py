@@ -8,7 +8,7 @@ from threading import Thread
 from urllib.parse import urlsplit
 
 TOKEN = "hf_mock"
-_COMMIT = "c0ffee00" * 5
+COMMIT = "c0ffee00" * 5
 
 
 class MockHub(ThreadingHTTPServer):
@@ -57,7 +57,8 @@ class _Handler(BaseHTTPRequestHandler):
             name = "/".join(parts[4:])
             if self.command == "GET":
                 hub.downloads.append(f"{model}/{name}")
-            headers = {"X-Repo-Commit": _COMMIT, "ETag": f'"{_blob_id(files[name])}"'}
+            commit = COMMIT if parts[3] == "main" else parts[3]
+            headers = {"X-Repo-Commit": commit, "ETag": f'"{_blob_id(files[name])}"'}
             self._send(200, headers, files[name])
         elif action == "tree":
             self._send_json(
@@ -68,7 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
             )
         else:
             siblings = [{"rfilename": name} for name in files]
-            self._send_json({"id": model, "sha": _COMMIT, "siblings": siblings})
+            self._send_json({"id": model, "sha": COMMIT, "siblings": siblings})
 
     do_HEAD = do_GET
 

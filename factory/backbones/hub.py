@@ -1,13 +1,24 @@
-"""Where a backbone's files are. The Hub is contacted only if some are missing."""
+"""Where a backbone's files are. The Hub is contacted only if some may be missing."""
 
 import json
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
-from huggingface_hub import auth_check, constants, snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub import (
+    auth_check,
+    constants,
+    get_cached_repo_tree,
+    model_info,
+    snapshot_download,
+)
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    RepositoryNotFoundError,
+)
 from safetensors import SafetensorError
 
 from factory.backbones.spec import BackboneSpec
@@ -15,12 +26,35 @@ from factory.errors import InputError
 
 # People set a huge timeout to mean "never", but the Hub's HTTP client overflows beyond 24 days.
 constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+_PATIENCE_S = 10  # for an answer from the Hub, when a model seems to be cached already
+# A tokenizer keeps its vocabulary in one of these sets of files.
+_VOCABULARIES = [
+    {"tokenizer.json"},
+    {"vocab.json", "merges.txt"},
+    {"tokenizer.model"},
+    {"spiece.model"},
+    {"vocab.txt"},
+]
+# A model whose config has one of these keys reads pictures or sound, and so has a processor.
+_MEDIA_KEYS = ("vision_config", "audio_config", "patch_size", "num_mel_bins")
 
 
 def model_folder(model: str, revision: str | None = None, weights: bool = True) -> Path:
-    if Path(model).is_absolute() and not Path(model).is_dir():
-        raise InputError(f"The model's folder {model} does not exist. Check the path.")
-    return _on_disk(model, revision, weights) or _snapshot(model, revision, weights)
+    """Return the folder with all of a model's files, and download those that the cache lacks."""
+    if Path(model).is_absolute():
+        if not Path(model).is_dir():
+            raise InputError(f"The model's folder {model} does not exist. Check the path.")
+        return Path(model)
+    if (folder := _on_disk(model, revision, weights)) and not _is_listed(model, folder):
+        _try_to_complete(model, folder.name, weights)
+    if not _on_disk(model, revision, weights):
+        _snapshot(model, revision, weights)  # Without a network, it accepts whatever is cached.
+    if folder := _on_disk(model, revision, weights):
+        return folder
+    raise FileNotFoundError(
+        "Only some of its files are cached, and the Hub could not be reached. Run `factory fetch` "
+        "on a machine that can reach it, without HF_HUB_OFFLINE."
+    )
 
 
 def require_access(spec: BackboneSpec) -> None:
@@ -44,14 +78,14 @@ def require_room(
     """Refuse downloads that would overflow the cache's disk, with what else must go on it."""
     missing = [one for one in specs if not _on_disk(one.model, one.revision)]
     needed_gb = sum(spec.download_gb or 0 for spec in missing)
-    cache = Path(constants.HF_HUB_CACHE).absolute()
-    disk = next(folder for folder in (cache, *cache.parents) if folder.exists())
+    hub_cache = Path(constants.HF_HUB_CACHE).absolute()
+    disk = next(folder for folder in (hub_cache, *hub_cache.parents) if folder.exists())
     if needed_gb and others_in and others_in.stat().st_dev == disk.stat().st_dev:
         needed_gb += others_gb
     if needed_gb > (free_gb := shutil.disk_usage(disk).free / 1e9):
         raise InputError(
-            f"With its downloads this pool needs about {needed_gb:.0f} GB on the disk of {cache}, "
-            f"which has {free_gb:.0f} GB free. Point HF_HOME at a larger disk."
+            f"With its downloads this pool needs about {needed_gb:.0f} GB on the disk of "
+            f"{hub_cache}, which has {free_gb:.0f} GB free. Point HF_HOME at a larger disk."
         )
 
 
@@ -81,20 +115,49 @@ def _snapshot(model: str, revision: str | None, weights: bool, offline: bool = F
 
 
 def _on_disk(model: str, revision: str | None, weights: bool = True) -> Path | None:
+    """Return the model's folder, unless a file is known to be missing. It uses no network."""
     if Path(model).is_absolute():
         return Path(model)
     with suppress(FileNotFoundError):
+        # This fails if the Hub's list of the model's files is cached, and names a missing one.
         folder = _snapshot(model, revision, weights, offline=True)
-        return folder if _is_whole(folder, weights) else None
+        if _is_listed(model, folder) or _seems_whole(folder, weights):
+            return folder
     return None
 
 
-def _is_whole(folder: Path, weights: bool) -> bool:
-    """Other programs share the cache, and may have fetched only part of a model."""
-    index = folder / "model.safetensors.index.json"
-    shards = {"model.safetensors"} if weights else set()
+def _is_listed(model: str, folder: Path) -> bool:
+    """Return whether the cache has the Hub's list of the files that belong in this folder.
+
+    Our downloads store that list. Other programs share the cache, and may fetch single files.
+    """
+    try:
+        get_cached_repo_tree(model, revision=folder.name)
+    except CachedRepoTreeNotFoundError:
+        return False
+    return True
+
+
+@cache
+def _try_to_complete(model: str, commit: str, weights: bool) -> None:
+    """Fetch the list of files and any missing ones, at the cached commit so no weight changes."""
+    with suppress(Exception):  # The model may be whole, and must then load without the Hub.
+        model_info(model, revision=commit, timeout=_PATIENCE_S)  # A download has no time limit.
+        _snapshot(model, commit, weights)
+
+
+def _seems_whole(folder: Path, weights: bool) -> bool:
+    """Return whether the folder has the weights, tokenizer and processor that its config needs."""
+    config, index = (folder / "config.json").read_text(), folder / "model.safetensors.index.json"
+    # Each need is met by any one of its sets of files.
+    needs: list[list[set[str]]] = []
     if weights and index.exists():
-        shards = set(json.loads(index.read_bytes())["weight_map"].values())
-    present = {path.name for path in folder.iterdir()}
-    readers = {"tokenizer_config.json", "preprocessor_config.json"}
-    return {"config.json", *shards} <= present and bool(readers & present)
+        needs.append([set(json.loads(index.read_bytes())["weight_map"].values())])
+    elif weights:
+        needs.append([{"model.safetensors"}])
+    if '"vocab_size"' in config:
+        needs += [[{"tokenizer_config.json"}], _VOCABULARIES]
+    if any(f'"{key}"' in config for key in _MEDIA_KEYS):
+        needs.append([{"processor_config.json"}, {"preprocessor_config.json"}])
+    present = {path.name for path in folder.iterdir() if path.exists()}
+    return all(any(files <= present for files in need) for need in needs)

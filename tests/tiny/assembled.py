@@ -14,4 +14,5 @@ def save(folder):
     config = transformers.WhisperConfig(d_model=16, init_std=0.2, **halves)
     transformers.WhisperModel(config).save_pretrained(audio)
     transformers.WhisperFeatureExtractor().save_pretrained(audio)
+    causal_lm.tokenizer().save_pretrained(audio)
     return {"vision_model": str(vision), "audio_model": str(audio)}
