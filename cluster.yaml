@@ -28,6 +28,7 @@ available_node_types:
         # A group that Ray makes has SSH open to the world. aws_account.py names its own here, and
         # until it has run there is no profile for the head, so no machine can start.
         # SecurityGroupIds: [sg-UNSET]
+        # The pinned PyTorch needs an image with NVIDIA driver 580 or later.
         ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
         MetadataOptions: {HttpTokens: required}
         BlockDeviceMappings:
@@ -47,6 +48,7 @@ file_mounts:
   ~/checkout/configs: configs
   ~/checkout/factory: factory
   ~/checkout/kernels: kernels
+  ~/checkout/.python-version: .python-version
   ~/checkout/constraints.txt: constraints.txt
   ~/checkout/pyproject.toml: pyproject.toml
   ~/checkout/README.md: README.md

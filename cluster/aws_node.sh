@@ -14,8 +14,9 @@ for _ in {1..30}; do
     sudo apt-get update -qq && break
     sleep 10
 done
+# Triton needs a C compiler to build its GPU kernels.
 sudo DEBIAN_FRONTEND=noninteractive apt-get install -qq -o DPkg::Lock::Timeout=600 \
-    nfs-common pipx tmux
+    build-essential nfs-common pipx tmux
 
 if ! mountpoint --quiet /shared; then
     sudo mkdir -p /shared

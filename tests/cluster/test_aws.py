@@ -182,7 +182,7 @@ def test_nodes_get_what_the_package_is_built_from_and_nothing_else(unedited):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     needed = {Path(package).parts[0] for package in packages} | {project["project"]["readme"]}
-    needed |= {"pyproject.toml", "constraints.txt", "configs", "cluster"}
+    needed |= {"pyproject.toml", "constraints.txt", ".python-version", "configs", "cluster"}
     assert yaml.safe_load(unedited)["file_mounts"] == {f"~/checkout/{one}": one for one in needed}
 
 
