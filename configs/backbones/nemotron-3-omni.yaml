@@ -1,4 +1,3 @@
-# Needs transformers 5.27.
 family: nemotron_omni
 model: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
 size:

@@ -107,7 +107,7 @@ class Gemma4(Omni):
         self.model(**self.stock_inputs(excerpt), use_cache=False)
 
     def stock_inputs(self, excerpt: Excerpt) -> dict[str, Any]:
-        """Chunks are processed one by one, since not every version takes videos of two lengths."""
+        """Return the processor's inputs for the model, joined from one call for each chunk."""
         parts = [self.processor(text=_OPENING, add_special_tokens=False, return_tensors="pt")]
         parts += filter(None, map(self._process, excerpt.chunks()))
         joins = {

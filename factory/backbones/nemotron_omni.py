@@ -136,11 +136,6 @@ class NemotronOmni(Omni):
 
 def _load_config(spec: BackboneSpec) -> Any:
     """The checkpoint names its own code, so transformers' Auto classes cannot read it."""
-    if not hasattr(transformers, "NemotronH_Omni_Reasoning_V3"):
-        raise InputError(
-            f"{spec.name or spec.model} needs a newer transformers than "
-            f"{transformers.__version__}. Upgrade with: pip install 'transformers>=5.27'"
-        )
     folder = model_folder(spec.model, spec.revision)
     keys, _ = transformers.PreTrainedConfig.get_config_dict(folder)
     for part in (keys, *(value for value in keys.values() if isinstance(value, dict))):
@@ -162,7 +157,7 @@ def _load_processor(folder: Path, config: Any) -> Any:
 
 
 def _headless() -> Any:
-    """The model's class without the language head. Older transformers lack its base."""
+    """Return the model's class without the language head."""
     whole: Any = transformers.NemotronH_Omni_Reasoning_V3
 
     class HeadlessNemotronOmni(whole):

@@ -31,9 +31,7 @@ class Qwen(Omni):
     def __init__(self, thinker: Any, processor: Any) -> None:
         self.model = thinker
         self.processor = processor
-        modules = list(thinker.modules())
-        self.decoder = next(one for one in modules if hasattr(one, "embed_tokens"))
-        self._vision = next(one.visual for one in modules if hasattr(one, "visual"))
+        self.decoder, self._vision = thinker.model.language_model, thinker.model.visual
         opening = processor.tokenizer.encode(_OPENING, add_special_tokens=False)
         super().__init__(
             processor.tokenizer, self.decoder.embed_tokens, self.decoder.layers, opening
@@ -222,10 +220,7 @@ class Qwen(Omni):
         elif len(audio):
             text = own.audio_bos_token + own.audio_token + own.audio_eos_token + text
         if len(frames) and len(audio):
-            if hasattr(own, "load_audio_from_video"):
-                options |= {"load_audio_from_video": True, "audio_from_video_indices": [0]}
-            else:
-                options["videos_kwargs"]["use_audio_in_video"] = True
+            options |= {"load_audio_from_video": True, "audio_from_video_indices": [0]}
         return own(text=text, return_tensors="pt", **options)
 
     def _stock_positions(self, parts: Sequence[Mapping[str, Tensor]]) -> Tensor:

@@ -9,12 +9,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from factory.backbones.check import errors_from_stock
-from factory.backbones.loading import load_backbone, tap_of
+from factory.backbones.loading import load_backbone
 from factory.backbones.nemotron_omni import NemotronOmni
 from factory.backbones.omni import AUDIO, VIDEO
-from factory.backbones.spec import BackboneSpec
 from factory.errors import InputError
-from factory.recipe import Recipe
 from tests.backbones.test_omni import excerpt
 
 TAP = 4
@@ -34,15 +32,6 @@ def backbone(spec, device):
 @pytest.fixture
 def copy(spec, tmp_path):
     return shutil.copytree(spec.model, tmp_path / "copy")
-
-
-def test_an_older_transformers_is_told_to_upgrade_before_any_download(monkeypatch, device):
-    older = type("Older", (), {"__version__": "5.17.0"})
-    monkeypatch.setattr("factory.backbones.nemotron_omni.transformers", older)
-    spec = BackboneSpec("nemotron_omni", "/no/such/folder")
-    for use in (lambda: tap_of(spec, Recipe("")), lambda: load_backbone(spec, 1, device)):
-        with pytest.raises(InputError, match=r"than 5\.17\.0\. Upgrade"):
-            use()
 
 
 def test_another_model_is_refused(spec, tiny):
