@@ -51,3 +51,8 @@ def alice():
 @pytest.fixture(scope="session")
 def schaefer():
     return _shared("schaefer1000", "the Schaefer atlas")
+
+
+@pytest.fixture(scope="session")
+def backbone_files():
+    return _shared("backbones", "the folder of the backbones' real configuration files")

@@ -4,13 +4,17 @@ import transformers
 from tests.tiny import gemma4
 
 
-def save(folder):
-    processor = transformers.Gemma4UnifiedProcessor(
+def new_processor():
+    return transformers.Gemma4UnifiedProcessor(
         transformers.Gemma4UnifiedAudioFeatureExtractor(),
         transformers.Gemma4UnifiedImageProcessor(),
         gemma4.tokenizer(),
         transformers.Gemma4UnifiedVideoProcessor(),
     )
+
+
+def save(folder):
+    processor = new_processor()
     config = transformers.Gemma4UnifiedConfig(
         text_config=gemma4.text_config(
             processor, num_key_value_heads=2, num_global_key_value_heads=1, attention_k_eq_v=True

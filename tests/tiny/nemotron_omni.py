@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -69,12 +68,18 @@ _PREPROCESSOR = {
 }
 
 
-def save(folder):
-    pytest.importorskip("transformers.models.nemotron_h_omni")
+def save_readers(folder):
+    """Save the files of the tokenizer and the processor, and return the tokenizer."""
     tokenizer = causal_lm.tokenizer()
     tokenizer.add_tokens(_MARKERS, special_tokens=True)
     tokenizer.add_tokens([" sampled at ", " seconds", " and frame ", "Frame "])  # for short labels
     tokenizer.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(_PREPROCESSOR))
+    return tokenizer
+
+
+def save(folder):
+    tokenizer = save_readers(folder)
     keys = {
         "llm_config": _DECODER | {"vocab_size": len(tokenizer)},
         "vision_config": _VISION,
@@ -98,4 +103,3 @@ def save(folder):
         "sound_config": _SOUND | {"model_type": "parakeet"},
     }
     (folder / "config.json").write_text(json.dumps(keys))
-    (folder / "preprocessor_config.json").write_text(json.dumps(_PREPROCESSOR))

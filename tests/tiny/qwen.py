@@ -47,7 +47,7 @@ def save(folder, thinker, model_type, preprocessor):
     folder.mkdir(parents=True, exist_ok=True)
     weights = {"talker.model.norm.weight": torch.ones(4)}
     for name, weight in thinker.state_dict().items():
-        weights |= _as_on_the_hub(name, weight)
+        weights |= as_on_the_hub(name, weight)
     weights = {name: weight.clone() for name, weight in weights.items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     config = {"model_type": model_type, "thinker_config": thinker.config.to_dict()}
@@ -63,7 +63,7 @@ def save(folder, thinker, model_type, preprocessor):
     tokenizer().save_pretrained(folder)
 
 
-def _as_on_the_hub(name, weight):
+def as_on_the_hub(name, weight):
     name = re.sub(r"^model\.(?=visual|audio_tower)", "", name).replace("language_model.", "")
     path, _, last = f"thinker.{name}".rpartition(".")
     if not path.endswith(".experts"):
