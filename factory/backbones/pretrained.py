@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import nn
 from transformers.integrations import hub_kernels
+from transformers.utils import import_utils
 
 from factory.backbones.overrides import overridden
 from factory.backbones.random_weights import current_seed, draw_weights
@@ -56,16 +57,21 @@ def load_model(
 
 
 def refusing_hub_kernels() -> AbstractContextManager[None]:
-    """Return a context in which a model that asks the Hub for a kernel gets an error.
+    """Return a context in which a model that asks the Hub for a kernel gets none.
 
-    Some models, such as RWKV, ask as they are built on a machine with a GPU, whatever the arguments
-    of `from_pretrained` say. They fall back to PyTorch if the request fails.
+    Some models ask whatever the arguments of `from_pretrained` say: RWKV as it is built on a GPU,
+    and GPT-Neo as its module is imported. They fall back to PyTorch if they get no kernel.
     """
 
     def refuse(name: str, **options: Any) -> NoReturn:
         raise ValueError(f"It needs the kernel {name}, and factory runs no code from the Hub.")
 
-    return overridden({(hub_kernels, "get_kernel_hub"): refuse})
+    return overridden(
+        {
+            (hub_kernels, "get_kernel_hub"): refuse,
+            (import_utils, "is_flash_attn_kernel_fallback_available"): lambda fa_version: False,
+        }
+    )
 
 
 @contextmanager
@@ -108,5 +114,6 @@ def _read_weights(loader: Any, folder: Path, options: dict[str, Any]) -> Any:
 def cut_config(config: Any, layers: int) -> None:
     """Keep a decoder's first layers, where a layer does not depend on how many follow."""
     config.num_hidden_layers = layers
-    if getattr(config, "layer_types", None):
+    # Some configs, such as Mamba's, derive this list from the depth, and do not let it be set.
+    if len(getattr(config, "layer_types", None) or ()) > layers:
         config.layer_types = config.layer_types[:layers]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def requested(monkeypatch):
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(hub_kernels, "get_kernel_hub", fetch)
+    monkeypatch.setattr("kernels.get_kernel", fetch)
     monkeypatch.setattr(hub_kernels.LayerRepository, "load", fetch)
     if not torch.cuda.is_available():
         monkeypatch.setattr(hub_kernels, "get_device_type", lambda *_: "cuda")
@@ -110,3 +112,33 @@ def test_a_model_that_asks_for_a_kernel_as_it_is_built_runs_without_it(
     check_against_stock(load_backbone(spec, 2, device), excerpt(stop_s=6), "rwkv")
     Stock.of(spec)
     assert not requested
+
+
+def random_language_model(config, folder):
+    config.save_pretrained(folder)
+    causal_lm.tokenizer().save_pretrained(folder)
+    return BackboneSpec("causal_lm", str(folder), weights_seed=0)
+
+
+def test_a_model_whose_module_asks_for_a_kernel_on_import_runs_without_it(
+    tmp_path, device, requested
+):
+    config = transformers.GPTNeoConfig(
+        vocab_size=causal_lm.VOCABULARY,
+        hidden_size=16,
+        num_layers=2,
+        attention_types=[[["global", "local"], 1]],
+    )
+    assert "transformers.models.gpt_neo.modeling_gpt_neo" not in sys.modules
+    backbone = load_backbone(random_language_model(config, tmp_path), 2, device)
+    check_against_stock(backbone, excerpt(stop_s=6), "gpt-neo")
+    assert not requested
+
+
+def test_a_config_that_derives_its_layer_types_from_its_depth_is_cut(tmp_path, device):
+    config = transformers.MambaConfig(
+        vocab_size=causal_lm.VOCABULARY, hidden_size=16, num_hidden_layers=3
+    )
+    backbone = load_backbone(random_language_model(config, tmp_path), 2, device)
+    assert len(backbone.blocks) == 2
+    check_against_stock(backbone, excerpt(stop_s=6), "mamba")

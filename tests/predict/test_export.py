@@ -172,7 +172,8 @@ def test_a_backbone_from_the_hub_leaves_no_local_path(lab, tiny, tmp_path, monke
     vars(member)["id"] = term.member.id
     model = replace(model, terms=(replace(term, member=member),))
     monkeypatch.setattr(export.Model, "of", lambda *_: model)
-    monkeypatch.setattr("factory.adapters.portable.model_folder", lambda *_, **__: tiny().model)
+    monkeypatch.setattr("factory.backbones.hub._on_disk", lambda *_: Path(tiny().model))
+    monkeypatch.setattr("factory.backbones.hub._is_listed", lambda *_: True)
     export_member(lab.workspace, member.name, tmp_path / "member")
     for path in (tmp_path / "member").iterdir():
         assert str(tmp_path.parent).encode() not in path.read_bytes()
