@@ -1,7 +1,5 @@
 """The peer: stock transformers and PEFT, one adapter at a time."""
 
-import warnings
-
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
@@ -19,8 +17,7 @@ class StockLora(nn.Module):
         config = LoraConfig(r=rank, lora_alpha=lora.scale * rank, target_modules=[*sites.values()])
         decoder.norm = nn.Identity()  # The tap comes before the final norm.
         if checkpointing:
-            with warnings.catch_warnings(action="ignore"):  # Its new name is not in 5.17.
-                decoder.gradient_checkpointing_enable({"use_reentrant": False})
+            decoder.activation_checkpointing_enable({"use_reentrant": False})
         self._peft = [
             get_peft_model(decoder, config, autocast_adapter_dtype=float32_adapters).train()
         ]  # in a list, to hide its parameters
@@ -50,5 +47,4 @@ class StockLora(nn.Module):
 
     def __exit__(self, *_):
         """Leave the decoder as it was, but for its final norm."""
-        with warnings.catch_warnings(action="ignore"):
-            self._peft[0].unload().eval().gradient_checkpointing_disable()
+        self._peft[0].unload().eval().activation_checkpointing_disable()

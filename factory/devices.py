@@ -1,9 +1,11 @@
 """Where tensors live, and how they get there without making the host wait."""
 
 import gc
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from factory.errors import InputError
 
+CPU_DTYPE_VARIABLE = "FACTORY_CPU_DTYPE"
 # Of a card. The rest is held back for the gaps between blocks.
 _usable_share = ContextVar("usable_share", default=0.88)
 
@@ -30,7 +33,17 @@ def require_usable_gpu() -> None:
 
 
 def default_dtype(device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
+    """Return the type in which backbones run: bfloat16 wherever the hardware multiplies in it.
+
+    Other processors would emulate bfloat16, which is far slower than their float32.
+    """
+    if device.type == "cuda":
+        return torch.bfloat16
+    is_native = torch.cpu.get_capabilities().get("avx512_bf16") and torch.backends.mkldnn.enabled
+    name = os.environ.get(CPU_DTYPE_VARIABLE) or ("bfloat16" if is_native else "float32")
+    if name not in ("bfloat16", "float32"):
+        raise InputError(f"{CPU_DTYPE_VARIABLE} is {name!r}. Set it to bfloat16 or float32.")
+    return getattr(torch, name)
 
 
 def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
@@ -48,6 +61,32 @@ def free_bytes(device: torch.device) -> int:
     total = torch.cuda.get_device_properties(device).total_memory
     share = torch.cuda.get_per_process_memory_fraction(device.index)
     return int(_usable_share.get() * share * total) - torch.cuda.memory_allocated(device)
+
+
+def on_second_stream(
+    device: torch.device, compute: Callable[[], list[dict[str, Tensor]]]
+) -> list[dict[str, Tensor]]:
+    """Return `compute()`, whose work on a GPU runs beside the work that is already queued.
+
+    Wherever `compute` reads a result back to the host, it then waits only for its own work. It
+    must not read tensors that the queued work is still to write.
+    """
+    if device.type != "cuda":
+        return compute()
+    first, second = torch.cuda.current_stream(device), _second_stream(device)
+    with second:
+        results = compute()
+    first.wait_stream(second)
+    for tensor in (tensor for tensors in results for tensor in tensors.values()):
+        if tensor.is_cuda:  # Its memory must not be reused until the first stream has read it.
+            tensor.record_stream(first)
+    return results
+
+
+@cache
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
+    """The host waits for this stream, so it has priority."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 @contextmanager

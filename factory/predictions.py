@@ -30,6 +30,7 @@ class StoredMember:
     validation_r_before_refit: float | None = None  # with the maps as its epoch left them
     # For those of its splits that have gaps, how many parcels it lacks for each subject.
     absent: dict[str, list[int]] = field(default_factory=dict)
+    in_bfloat16: bool = False  # Its backbone is known to have run in bfloat16.
 
 
 def stored_members(workspace: Workspace) -> list[StoredMember]:
@@ -56,6 +57,7 @@ def store_member(
     run_id: str | None = None,
     weights: Arrays | None = None,
     validation_r_before_refit: float | None = None,
+    in_bfloat16: bool = False,
 ) -> StoredMember:
     """Score and write a member. `predictions` holds (rows, parcels) by split."""
     arrays: dict[str, np.ndarray] = {}
@@ -81,6 +83,7 @@ def store_member(
         run_id=run_id,
         validation_r_before_refit=validation_r_before_refit,
         absent=absent,
+        in_bfloat16=in_bfloat16,
     )
     entry.write(asdict(member), {**arrays, **(weights or {})})
     return member

@@ -1,3 +1,4 @@
+import os
 from functools import cache
 from pathlib import Path
 
@@ -6,6 +7,8 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+# Most tests compare closely with a reference, and must not depend on the processor that runs them.
+os.environ.setdefault("FACTORY_CPU_DTYPE", "float32")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Studies and pools that tests and benchmarks build."""
 
+import itertools
+
 import numpy as np
 import yaml
 from scipy.signal import lfilter
@@ -12,6 +14,7 @@ from factory.recipe import Recipe
 from factory.study.prepare import prepare
 from factory.study.transcript import Transcript
 from factory.training.member import Member
+from factory.training.pace import Pace
 from factory.workspace import Workspace
 
 
@@ -89,3 +92,16 @@ def results(workspace):
     """The bytes of every start, run and member, by id."""
     shelves = workspace.starts, workspace.runs, workspace.members
     return {key: shelf[key].path.read_bytes() for shelf in shelves for key in shelf.ids()}
+
+
+class StopAfter(Pace):
+    """Stops training at a given point among those from which it could resume."""
+
+    def __init__(self, points):
+        super().__init__()
+        self._points = itertools.count(-points)
+
+    def reached(self, save=lambda: None):
+        if next(self._points) == 0:
+            self.stop.set()
+        super().reached(save)

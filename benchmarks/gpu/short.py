@@ -8,7 +8,7 @@ from benchmarks.gpu.setting import spread_routing
 from benchmarks.gpu.timing import DEVICE, profile, relative_error, seconds
 from benchmarks.stock import StockLora
 from factory.adapters.lora import Lora
-from factory.backbones.decoder import fast_attention
+from factory.backbones.attention import fast_attention
 from factory.backbones.graphs import Graphs
 from factory.backbones.loading import load_backbone
 from factory.recipe import Recipe

@@ -8,8 +8,8 @@ import torch
 from benchmarks.gpu.setting import random_study, spread_routing
 from benchmarks.gpu.timing import DEVICE, peak_gb, profile, relative_error, seconds
 from benchmarks.stock import StockLora
+from factory.backbones.attention import fast_attention
 from factory.backbones.check import errors_from_stock
-from factory.backbones.decoder import fast_attention
 from factory.backbones.gather import gather_streams
 from factory.backbones.loading import load_backbone
 from factory.pool.costs import ALGONAUTS

@@ -51,6 +51,8 @@ class CausalLM:
     ) -> Self:
         folder, config = model_folder(spec.model, spec.revision), _config(spec)
         cut_config(config, layers)
+        if getattr(config, "activation_function", None) == "gelu_new":
+            config.activation_function = "gelu_pytorch_tanh"  # The same function, in one step.
         model = load_model(transformers.AutoModel, folder, config, device, dtype)
         tokenizer = load_part(transformers.AutoTokenizer, folder)
         if len(tokenizer) <= len(tokenizer.all_special_ids):

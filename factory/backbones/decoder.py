@@ -1,31 +1,24 @@
 """One pass through any backbone's decoder: adapted, fused, checkpointed and cut at the tap."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from factory.backbones import fusion, recompute
+from factory.backbones.attention import fast_attention
 from factory.backbones.base import Backbone, Inputs, Streams
 from factory.backbones.gather import gather_streams
 from factory.backbones.overrides import SUPPLIER, Overrides, overridden
 from factory.backbones.recompute import Recompute
 from factory.backbones.sharding import with_weights
-from factory.devices import is_hopper_or_later
 
 # cuDNN plans its attention for each shape, so a GPU sees only multiples of this.
 _LENGTH_STEP = 128
-_HOPPER_ATTENTION = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
 _fused: WeakKeyDictionary[Any, list[Overrides]] = WeakKeyDictionary()
 
 
@@ -93,13 +86,6 @@ def hidden_states(
     with overridden(layers), suppress(_LastTap):
         backbone.run_decoder(sequences)
     return hidden
-
-
-def fast_attention(device: torch.device) -> AbstractContextManager[Any]:
-    """The first back end that takes a shape is used. Before Hopper, PyTorch's own order is best."""
-    if is_hopper_or_later(device):
-        return sdpa_kernel(_HOPPER_ATTENTION, set_priority=True)
-    return nullcontext()
 
 
 def _fused_layers(backbone: Backbone) -> list[Overrides]:

@@ -57,7 +57,7 @@ class Gemma4(Omni):
         loader = _with_first_layers(getattr(transformers, cls.architecture), layers)
         model = load_model(loader, folder, config, device, dtype)
         _cut_per_layer_inputs(model.language_model)
-        if not spec.is_pretrained:
+        if spec.has_scaled_key_norms:
             scale_key_norms(model)
         return cls(load_part(transformers.AutoProcessor, folder), model)
 

@@ -32,8 +32,13 @@ def tap_of(spec: BackboneSpec, recipe: Recipe) -> int:
     return recipe.tap(depth)
 
 
+def dtype_of(spec: BackboneSpec, device: torch.device) -> torch.dtype:
+    """Return the type in which this backbone runs on this device."""
+    return torch.float32 if spec.float32_on_cpu and device.type == "cpu" else default_dtype(device)
+
+
 def load_backbone(spec: BackboneSpec, layers: int, device: torch.device) -> Backbone:
-    key = spec.id, device, default_dtype(device), ranks.count()
+    key = spec.id, device, dtype_of(spec, device), ranks.count()
     if key not in _loaded or len(_loaded[key].blocks) < layers:
         if _loaded:
             unload()
@@ -41,6 +46,7 @@ def load_backbone(spec: BackboneSpec, layers: int, device: torch.device) -> Back
             load = partial(_family(spec).load, located, layers, device, key[2])
             sharded = partial(_load_sharded, load)
             _loaded[key] = ranks.in_turn(sharded) if ranks.count() > 1 else load()
+        torch.get_device_module(device).synchronize()  # Towers read the weights on another stream.
     return _loaded[key]
 
 

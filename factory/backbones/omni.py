@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from factory.backbones.attention import cpu_attention
 from factory.backbones.base import Inputs, Memo, Reads, Tensors, no_memo
 from factory.backbones.text import tokenize
-from factory.devices import to_device
+from factory.devices import on_second_stream, to_device
 from factory.study.excerpts import Chunk, Excerpt
 from factory.study.model import on_clock
 
@@ -107,7 +109,14 @@ class Omni:
         media: list[Tensors] = [{} for _ in chunks]
         if excerpt.source.streams - {"text"}:
             keys = [chunk.media_key for chunk in chunks]
-            media = memo(keys, lambda missing: self._towers([chunks[index] for index in missing]))
+
+            def run_towers(missing: list[int]) -> list[Tensors]:
+                # Towers often wait for the GPU, which would otherwise finish the last step first.
+                compute = partial(self._towers, [chunks[index] for index in missing])
+                with cpu_attention(self.device):
+                    return on_second_stream(self.device, compute)
+
+            media = memo(keys, run_towers)
         for chunk, tensors in zip(chunks, media, strict=True):
             if tensors:
                 blocks.append(Block.from_tensors(tensors))

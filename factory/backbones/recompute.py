@@ -35,7 +35,8 @@ def least_recompute(hidden: Tensor, layer: int, layers: int) -> Recompute:
     """What the memory that is still free allows, with room left for the layers to come."""
     room = free_bytes(hidden.device) / hidden.nbytes
     if not hidden.is_cuda:
-        return Recompute.NOTHING if room > 2 * _KEPT_WHOLE * layers else Recompute.LAYER
+        # A CPU's room does not shrink as it is used, so the earlier layers are counted here.
+        return Recompute.NOTHING if room > 2 * _KEPT_WHOLE * (layer + 1) else Recompute.LAYER
     later = layers - layer - 1
     if room > _WORKING + _KEPT_WHOLE + _KEPT_LEAN * later:
         return Recompute.NOTHING

@@ -46,6 +46,9 @@ class BackboneSpec:
     name: str = ""
     size: Size | None = None
     weights_seed: int | None = None  # A recipe sets it, for random weights in place of the model's.
+    # A finished member sets it unless it was trained in bfloat16, so that it is not rounded anew.
+    float32_on_cpu: bool = False
+    unit_key_norms: bool = False  # Version 0.1.0 left a random Gemma's `k_norm` at 1.
 
     def __post_init__(self) -> None:
         if self.family not in FAMILIES:
@@ -64,6 +67,12 @@ class BackboneSpec:
         return self.weights_seed is None
 
     @property
+    def has_scaled_key_norms(self) -> bool:
+        """Whether it is a random Gemma whose `k_norm` is made as small as a trained one's."""
+        is_gemma = self.family in ("gemma4", "gemma4_unified")
+        return is_gemma and not self.is_pretrained and not self.unit_key_norms
+
+    @property
     def label(self) -> str:
         return self.name if self.is_pretrained else f"{self.name}-random"
 
@@ -80,11 +89,11 @@ class BackboneSpec:
     @cached_property
     def id(self) -> str:
         models = [_identify(*source, self.is_pretrained) for source in self.sources.items()]
-        if self.is_pretrained:
-            return digest(self.family, *models)
-        # Version 0.1.0 gave a random Gemma other weights, and its members must not run on these.
-        redrawn = ["scaled k_norm"] if self.family in ("gemma4", "gemma4_unified") else []
-        return digest(self.family, *models, self.weights_seed, *redrawn)
+        if not self.is_pretrained:
+            models.append(self.weights_seed)
+        if self.has_scaled_key_norms:
+            models.append("scaled k_norm")
+        return digest(self.family, *models)
 
 
 def _identify(model: str, revision: str | None, weights: bool) -> object:

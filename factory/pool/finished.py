@@ -37,7 +37,11 @@ def member_of(workspace: Workspace, stored: StoredMember) -> Member:
     if stored.recipe is None:
         raise InputError(f"{stored.name} was added as predictions, so it cannot run. Name another.")
     recipe = Recipe(**stored.recipe)
-    members = (Member.of(recipe, spec) for spec in _candidates(workspace, recipe))
+    members = (
+        Member.of(recipe, replace(spec, float32_on_cpu=not stored.in_bfloat16, unit_key_norms=unit))
+        for spec in _candidates(workspace, recipe)
+        for unit in (False, True)
+    )
     member = next((member for member in members if member.id == stored.id), None)
     if member is None:
         raise InputError(

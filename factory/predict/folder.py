@@ -31,6 +31,8 @@ FORMAT = 1
 MANIFEST = "member.json"
 READOUT = "readout.safetensors"
 ATLAS = "atlas.safetensors"
+# This is how version 0.1.0 ran backbones. Its manifests lack these keys.
+_FIRST_RELEASE = {"float32_on_cpu": True, "unit_key_norms": True}
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def read_folder(folder: Path) -> Model:
         if document["format"] != FORMAT:
             raise InputError(f"{path} has a format that this version cannot read. Upgrade factory.")
         manifest = parse(Manifest, document, str(path))
-        spec = parse(BackboneSpec, manifest.backbone, f"{path}, backbone")
+        spec = parse(BackboneSpec, _FIRST_RELEASE | manifest.backbone, f"{path}, backbone")
         member = Member.of(parse(Recipe, manifest.recipe, f"{path}, recipe"), spec)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}). Export the member again.") from None

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from factory.backbones.loading import load_backbone, tap_of
+from factory.backbones.loading import dtype_of, load_backbone, tap_of
 from factory.bars import Bar
 from factory.devices import default_device
 from factory.entries import Shelf
@@ -31,7 +31,7 @@ _TOWER_SHARE_OF_DISK = 0.5  # of what is free. Chunks beyond that are computed a
 class Passes:
     def __init__(self, model: Model) -> None:
         self._model, self._device = model, default_device()
-        self._backbones = grouped(model.terms, lambda term: term.member.backbone.id)
+        self._backbones = grouped(model.terms, self._backbone_of)
 
     @torch.no_grad()
     def run(self, source: Source, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
@@ -51,6 +51,10 @@ class Passes:
         # The last backbone is still loaded, so the next stimulus starts with it.
         self._backbones.reverse()
         return total.values.astype(np.float32), total.learned
+
+    def _backbone_of(self, term: Term) -> Hashable:
+        """Return a key that is equal for members that can share one loaded backbone."""
+        return term.member.backbone.id, dtype_of(term.member.backbone, self._device)
 
     def _run_backbone(
         self,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from factory import ranks
+from factory.backbones.loading import dtype_of
 from factory.predictions import plain_score, store_member
 from factory.readouts.base import SubjectMaps
 from factory.study.model import VALIDATION
@@ -106,6 +107,7 @@ class Finisher(Course):
             validation_r_before_refit=(
                 None if before is None else plain_score(data.workspace, data.study, before)
             ),
+            in_bfloat16=dtype_of(member.backbone, data.device) == torch.bfloat16,
         )
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -7,6 +7,11 @@ import torch
 from factory.backbones.loading import load_backbone, unload
 from factory.backbones.spec import BackboneSpec
 from factory.entries import digest
+from factory.pool.finished import member_of, note_backbones
+from factory.predictions import stored_members
+from factory.training.data import Data
+from factory.training.pack import train_pack
+from tests.support import member, simulated_study
 from tests.tiny import OMNI_FAMILIES
 
 CPU = torch.device("cpu")
@@ -66,3 +71,12 @@ def test_only_a_random_gemma_has_another_id_than_in_the_first_release(family):
     assert BackboneSpec(family, *source).id == digest(family, source)
     is_unchanged = BackboneSpec(family, *source, weights_seed=3).id == digest(family, source, 3)
     assert is_unchanged == (not family.startswith("gemma"))
+
+
+def test_a_member_on_a_random_gemma_of_the_first_release_keeps_its_weights(tiny, tmp_path):
+    workspace = simulated_study(tmp_path)
+    earlier = member(replace(tiny("gemma4"), unit_key_norms=True), weights_seed=0, adapter="none")
+    train_pack(Data(workspace, earlier, CPU), [earlier])
+    note_backbones(workspace, [member(tiny("gemma4"), weights_seed=0)])
+    spec = member_of(workspace, stored_members(workspace)[0]).backbone
+    assert (weights(spec, 1)["decoder.layers.0.self_attn.k_norm.weight"] == 1).all()

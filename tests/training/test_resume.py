@@ -17,7 +17,7 @@ from factory.training.pace import Pace, Stopped
 from factory.training.pack import train_pack
 from factory.training.start import do_shared_work
 from factory.workspace import Workspace
-from tests.support import member, results, simulated_study
+from tests.support import StopAfter, member, results, simulated_study
 
 CPU = torch.device("cpu")
 
@@ -58,17 +58,6 @@ def undisturbed(fresh, packs):
     workspace = fresh()
     train(workspace, packs)
     return results(workspace)
-
-
-class StopAfter(Pace):
-    def __init__(self, points):
-        super().__init__()
-        self._points = itertools.count(-points)
-
-    def reached(self, save=lambda: None):
-        if next(self._points) == 0:
-            self.stop.set()
-        super().reached(save)
 
 
 def test_stops_in_every_phase_with_new_packs_and_a_moved_workspace_change_no_bit(

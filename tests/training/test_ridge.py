@@ -3,17 +3,17 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge as StockRidge
 
+from factory.devices import default_device
 from factory.training import ridge, triangles
 from factory.training.moments import Moments, Rows
-from factory.training.ridge import RELATIVE_PENALTIES, Dual, Primal, choose, ridge_of
+from factory.training.ridge import RELATIVE_PENALTIES, Dual, Primal, Solution, choose, ridge_of
 
 
 def fit_ridge(x, y, part, pooled=False):
     """`part` (rows,) counts the parts that are held out from 0, and is -1 for other rows."""
-    held = int(part.max()) + 1
-    parts = [[Rows(x[part == one], y[part == one].to(x.dtype))] for one in [*range(held), -1]]
-    problem = ridge_of(parts, held)
-    return problem.solve(choose([problem.errors()], pooled)[0])
+    problem = in_parts(x.to(default_device()), y.to(default_device(), x.dtype), part)
+    solution = problem.solve(choose([problem.errors()], pooled)[0])
+    return Solution(**{name: tensor.cpu() for name, tensor in vars(solution).items()})
 
 
 TALL, WIDE = (240, 20), (48, 80)

@@ -1,0 +1,90 @@
+"""Choose the fastest way to compute a model's attention on each kind of device."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from factory.backbones.overrides import overridden
+from factory.devices import is_hopper_or_later
+
+_HOPPER_ATTENTION = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+_TILE_QUERIES = 128
+# The backward pass keeps every tile's attention weights, which grow with the square of the length.
+_MOST_TILED_TOKENS = 4096
+
+
+def fast_attention(device: torch.device) -> AbstractContextManager[Any]:
+    """Return a context in which PyTorch's attention takes the fastest path for this device."""
+    if is_hopper_or_later(device):  # Before Hopper, PyTorch's own order of back ends is best.
+        return sdpa_kernel(_HOPPER_ATTENTION, set_priority=True)
+    return cpu_attention(device)
+
+
+def cpu_attention(device: torch.device) -> AbstractContextManager[Any]:
+    """Return a context in which a CPU computes bfloat16 attention by `tiled_attention`.
+
+    Unless the processor has AMX, PyTorch's fused kernel is no faster in bfloat16 than in float32,
+    while plain matrix products are several times faster.
+    """
+    if device.type != "cpu" or torch.cpu.get_capabilities().get("amx_bf16"):
+        return nullcontext()
+    attend = partial(_attend, nn.functional.scaled_dot_product_attention)
+    return overridden({(nn.functional, "scaled_dot_product_attention"): attend})
+
+
+def tiled_attention(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None
+) -> Tensor:
+    """Return softmax(scale * query @ key.T) @ value, computed for one tile of queries at a time.
+
+    query: (batch, heads, length, head size), which is also the shape of the result
+    key, value: (batch, groups, length, head size). Consecutive heads share a group.
+
+    In causal attention, a tile is never multiplied with the keys that follow it.
+    """
+    _, heads, length, size = query.shape
+    groups = key.shape[1]
+    # The heads of a group become neighbouring rows of one matrix, so that no key is repeated.
+    rows = query.unflatten(1, (groups, -1)).transpose(2, 3).flatten(2, 3) * (scale or size**-0.5)
+    key, value = key.contiguous(), value.contiguous()
+    later = query.new_full((_TILE_QUERIES, _TILE_QUERIES), -torch.inf).triu(1)
+    later = later.repeat_interleave(heads // groups, dim=0)
+    outputs = []
+    for first, tile in zip(
+        range(0, length, _TILE_QUERIES), rows.split(len(later), dim=2), strict=True
+    ):
+        stop = min(first + _TILE_QUERIES, length) if is_causal else length
+        scores = tile @ key[:, :, :stop].mT
+        if is_causal:  # Adding a constant changes no gradient, so autograd need not follow it.
+            scores.detach()[..., first:] += later[: tile.shape[2], : stop - first]
+        outputs.append(scores.softmax(dim=-1) @ value[:, :, :stop])
+    return torch.cat(outputs, dim=2).unflatten(2, (length, -1)).transpose(2, 3).flatten(1, 2)
+
+
+def _attend(
+    fused: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    **options: Any,
+) -> Tensor:
+    """Stand in for PyTorch's attention, which is `fused`, wherever tiles can do the same."""
+    is_plain = attn_mask is None and not dropout_p and query.ndim == 4
+    is_short = query.shape[-2] == key.shape[-2] <= _MOST_TILED_TOKENS
+    if query.dtype == torch.bfloat16 and is_plain and is_short:
+        return tiled_attention(query, key, value, is_causal, scale)
+    return fused(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **options)
