@@ -1,26 +1,40 @@
-"""Progress on standard error. A bar appears only if its step lasts, and its clock never stands."""
+"""Progress on standard error: a bar on a terminal, and a whole line now and then in a log."""
 
+import math
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, ClassVar
 
 from tqdm import tqdm
 
 _DELAY_S = 1
+# Between these limits, the gap between two lines of a log is a tenth of the time so far.
+_SHORTEST_GAP_S, _LONGEST_GAP_S = 10, 300
 
 
 class Bar(tqdm):
-    """Use it in a `with` block. Without a total it shows only the time so far.
+    """A progress bar that appears once its step has lasted a second. Use it in a `with` block.
 
-    Bars within bars share one line, which goes to the innermost that has lasted.
+    Without a total it shows only the time so far. Nested bars share one line, which goes to the
+    innermost bar that has appeared.
     """
 
     _open: ClassVar[list["Bar"]] = []
+    _logged_s: ClassVar[float] = -math.inf  # when any bar last wrote a line to a log
 
-    def __init__(self, label: str = "", total: float | None = None, **options: Any) -> None:
+    def __init__(
+        self, label: str = "", total: float | None = None, leave: bool = False, **options: Any
+    ) -> None:
+        """With `leave`, the bar's last state stays on the terminal or is written to the log."""
         self._closed, self._is_drawn = threading.Event(), False
-        looks = {"bar_format": None if total else "{desc}, {elapsed} so far", "leave": False}
+        self._on_terminal = sys.stderr.isatty()
+        self._logs_last_state = leave and not self._on_terminal
+        looks = {
+            "bar_format": None if total else "{desc}, {elapsed} so far",
+            "leave": leave and self._on_terminal,
+        }
         pace = {"delay": _DELAY_S, "mininterval": 1, "miniters": 0, "smoothing": 0}
         super().__init__(desc=label, total=total, position=0, **looks | pace | options)
         self._open.append(self)
@@ -34,18 +48,32 @@ class Bar(tqdm):
         for outer in (bar for bar in bars[:at] if bar._is_drawn and msg is None):
             outer.display("")
         self._is_drawn = msg is None
-        return super().display(msg, pos)
+        if self._on_terminal:
+            return super().display(msg, pos)
+        elapsed_s = (bars[0] if bars else self).format_dict["elapsed"]
+        gap_s = min(max(elapsed_s / 10, _SHORTEST_GAP_S), _LONGEST_GAP_S)
+        if self._is_drawn and time.monotonic() - Bar._logged_s >= gap_s:
+            self._log()
+        return False  # A log has no line for tqdm to return to.
+
+    def clear(self, nolock: bool = False) -> None:
+        if self._on_terminal:
+            super().clear(nolock)
 
     def close(self) -> None:
+        if self._logs_last_state and not self._closed.is_set():
+            self._log()
         self._closed.set()
         super().close()
         self._open[:] = [bar for bar in self._open if bar is not self]  # tqdm's == is by position.
 
+    def _log(self) -> None:
+        Bar._logged_s = time.monotonic()
+        self.fp.write(f"{self}\n")
+        self.fp.flush()
+
     def _tick(self) -> None:
         while not self._closed.wait(0.5):
-            if not sys.stderr.isatty():  # A log keeps every line.
-                elapsed_s = self.format_dict["elapsed"]
-                self.mininterval = max(min(elapsed_s / 2, 2), elapsed_s / 100)
             self.update(0)
 
 

@@ -5,14 +5,16 @@ import os
 import subprocess
 import sys
 
+FACTORY = sys.executable, "-m", "factory"
 
-def start(folder, *arguments, program=(sys.executable, "-m", "factory"), **environment):
+
+def start(folder, *arguments, program=FACTORY, stderr=subprocess.PIPE, **environment):
     return subprocess.Popen(
         [*program, *map(str, arguments), "--json"],
         cwd=folder,
         env=os.environ | {"FACTORY_WORKSPACE": "", "RAY_ADDRESS": ""} | environment,
         stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stderr=stderr,
         text=True,
     )
 
