@@ -118,19 +118,19 @@ def _start_private(stack: ExitStack, dashboard: bool) -> Any:
         prefix="ray-", dir=None if short else "/tmp", ignore_cleanup_errors=True
     )
     home = Path(stack.enter_context(temp))
-    # Without this file, Ray asks cloud metadata addresses who hosts it.
-    (home / BOOTSTRAP_CONFIG).write_text("max_workers: 0\n")
     token = home / "token"
     token.write_text(_TOKEN)
     private = {
-        "HOME": str(home),
         "GLOO_SOCKET_IFNAME": _LOOPBACK,
         "NCCL_SOCKET_IFNAME": _LOOPBACK,
         "RAY_ADDRESS": "",
         "RAY_AUTH_TOKEN_PATH": str(token),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # Ray would start a process for each core and wait for them all. Tune's trials cannot use
+        # those, because they run with other environment variables.
+        "RAY_prestart_worker_first_driver": "0",
     }
-    stack.enter_context(_environment(from_real_home() | private))
+    stack.enter_context(_environment(set_up_home(home) | private))
 
     import ray
 
@@ -141,7 +141,7 @@ def _start_private(stack: ExitStack, dashboard: bool) -> Any:
     # workers checkpoint. Workers unblock the signal for themselves.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
-        with Bar("Starting Ray"):
+        with Bar("Starting Ray"), _without_log_monitor():
             return _init(
                 "local",
                 include_dashboard=dashboard,
@@ -151,6 +151,21 @@ def _start_private(stack: ExitStack, dashboard: bool) -> Any:
             )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextmanager
+def _without_log_monitor() -> Iterator[None]:
+    """Leave out the process that copies workers' output to the driver, which does not listen.
+
+    `ray.init` has no option for it. The dashboard reads the log files through another process.
+    """
+    from ray._private.node import Node
+
+    start, Node.start_log_monitor = Node.start_log_monitor, lambda _: None
+    try:
+        yield
+    finally:
+        Node.start_log_monitor = start
 
 
 def end_private() -> None:
@@ -188,7 +203,22 @@ def _init(address: str, **options: Any) -> Any:
         raise
 
 
-def from_real_home() -> dict[str, str]:
+def set_up_home(home: Path) -> dict[str, str]:
+    """Make a temporary folder the home of a Ray node, and return the environment to start it in."""
+    # Without this file, Ray asks cloud metadata addresses who hosts it.
+    (home / BOOTSTRAP_CONFIG).write_text("max_workers: 0\n")
+    return _from_real_home() | {
+        "HOME": str(home),
+        # The dashboard puts a socket here, so the path must be short. Ray's processes are killed
+        # at the end, and the files that they leave are then deleted with the home.
+        "TMPDIR": str(home),
+        # Ray adds this to the niceness that a worker inherits. Its default of 15 leaves a worker
+        # almost no processor time on a busy machine.
+        "RAY_worker_niceness": "0",
+    }
+
+
+def _from_real_home() -> dict[str, str]:
     """Workers inherit the private home, but should find models and packages in the user's."""
     defaults = {
         "XDG_CACHE_HOME": "~/.cache",

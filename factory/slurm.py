@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from factory.cluster import BOOTSTRAP_CONFIG, end_private, from_real_home
+from factory.cluster import end_private, set_up_home
 from factory.errors import InputError
 
 _UNFINISHED = os.EX_TEMPFAIL  # the status on which slurm.sh requeues the job
@@ -57,8 +57,7 @@ def main(meeting: Path, arguments: Sequence[str]) -> int:
 
     # Not below $TMPDIR, which at many sites is too long for Ray's sockets, or is shared.
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as home:
-        (Path(home) / BOOTSTRAP_CONFIG).write_text("max_workers: 0\n")
-        os.environ.update(from_real_home(), HOME=home, RAY_OVERRIDE_RESOURCES=json.dumps(resources))
+        os.environ.update(set_up_home(Path(home)), RAY_OVERRIDE_RESOURCES=json.dumps(resources))
         ip = _node_ip() if nodes > 1 else "127.0.0.1"
         if os.environ["SLURM_PROCID"] != "0":
             _follow(meeting, ip, home)

@@ -2,6 +2,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 SHARED_CLUSTER = """
 import os, subprocess, sys
 from factory.cluster import ray_cluster
@@ -19,6 +23,15 @@ with ray_cluster():
     subprocess.run([sys.executable, "-c", JOIN], env=os.environ | {"RAY_ADDRESS": address})
     subprocess.run([sys.executable, "-c", JOIN], env=os.environ | {"RAY_ADDRESS": "auto"})
 """
+NICENESS = """
+import os
+from factory.cluster import ray_cluster
+
+print(os.nice(2))
+with ray_cluster():
+    import ray
+    print(ray.get(ray.remote(lambda: os.nice(0)).remote()))
+"""
 
 
 def test_a_command_joins_a_named_cluster_but_never_finds_a_private_one(tmp_path):
@@ -32,3 +45,10 @@ def test_a_command_joins_a_named_cluster_but_never_finds_a_private_one(tmp_path)
     assert private == joined
     assert private.startswith("127.0.0.1:")
     assert "No Ray cluster is running here" in run.stderr
+
+
+def test_workers_have_the_niceness_of_the_command():
+    environment = os.environ | {"RAY_ADDRESS": ""}
+    printed = subprocess.check_output([sys.executable, "-c", NICENESS], env=environment)
+    command, worker = map(int, printed.split())
+    assert worker == command
