@@ -28,6 +28,7 @@ class Nodes:
         self._probes: dict[str, Any] = {}
         self._demand: list[Any] = []
         self._demanded: object = None
+        self._probe_new_nodes()  # Their workers can start while the caller does other things.
 
     def survey(self) -> Hardware:
         """Vet the nodes that are there. If GPUs are still to come, wait for the first."""
@@ -47,13 +48,8 @@ class Nodes:
 
     def refresh(self) -> list[str]:
         """Without waiting. Returns what is wrong with the nodes that have just been vetted."""
-        alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        alive = self._probe_new_nodes()
         self.sound = {key: node for key, node in self.sound.items() if key in alive}
-        self._probes = {
-            key: self._probes.get(key) or self._send_probe(key)
-            for key in alive
-            if key not in self._vetted
-        }
         answered = ray.wait([*self._probes.values()], num_returns=len(self._probes), timeout=0)[0]
         keys = [key for key, probe in self._probes.items() if probe in answered]
         return [fault for key in keys if (fault := self._vet(alive[key], self._probes.pop(key)))]
@@ -70,6 +66,16 @@ class Nodes:
                 ray.util.placement_group([{"GPU": 1, "CPU": 1}], bundle_label_selector=[new_node])
                 for _ in range(count)
             ]
+
+    def _probe_new_nodes(self) -> dict[str, dict[str, Any]]:
+        """Send a probe to each node that is not vetted and has none. Return all live nodes."""
+        alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        self._probes = {
+            key: self._probes.get(key) or self._send_probe(key)
+            for key in alive
+            if key not in self._vetted
+        }
+        return alive
 
     def _send_probe(self, node_id: str) -> Any:
         there = NodeAffinitySchedulingStrategy(node_id, soft=False)

@@ -1,8 +1,11 @@
 """What the driver hands to a worker."""
 
+import gc
+import importlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from factory.atomic import Lease
 from factory.pool.plan import Job
@@ -38,6 +41,7 @@ class Work:
 
     def trainer(self) -> Callable[..., None]:
         """Once this process is known to be able to train. The driver never loads torch."""
+        _import_libraries()
         from factory.devices import require_usable_gpu
         from factory.training.pack import train_pack
         from factory.training.start import do_shared_work
@@ -45,3 +49,19 @@ class Work:
         if "GPU" in self.setting.resources:
             require_usable_gpu()
         return (self.setting.train_pack or train_pack) if self.job.is_pack else do_shared_work
+
+
+@cache
+def _import_libraries() -> None:
+    """Import PyTorch and transformers, and hide their objects from the garbage collector.
+
+    Those objects live as long as the worker, so every search through them would be wasted. This
+    happens once, before a backbone is loaded, because a hidden backbone could never be freed.
+    """
+    gc.disable()
+    try:
+        for module in ("factory.training.pack", "transformers.modeling_layers"):
+            importlib.import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
