@@ -11,10 +11,11 @@ from factory.readouts import READOUTS
 from factory.readouts.edges import EDGES_S
 from factory.study.model import TRAIN, Study
 from factory.training.member import START_LEAD_S, Member
-from factory.training.sizes import PCA_WINDOWS, ROWS_PER_WIDTH, ridge_bytes
+from factory.training.sizes import LEAST_WINDOWS, PCA_WINDOWS, ROWS_PER_WIDTH, ridge_bytes
 
 # Rates and the solve's time follow what `make gpu-check` measured for Qwen3-Omni.
 H100_TFLOPS = 450
+_FLOP_PER_HOUR = H100_TFLOPS * 1e12 * 3600
 _TOWER_TFLOPS = 220
 WORD_TOKENS_PER_S = 3.5
 # Over a forward pass. A step repeats some matmuls but never attention, and frozen weights need no
@@ -68,6 +69,7 @@ class Cost:
     tower_hours: float  # one run of the towers for each of those passes, which a pack shares
     frozen_pass_hours: float  # shared by all the backbone's members
     start_hours: float
+    frozen_tower_hours: float  # the towers' part of `frozen_pass_hours`
     weights_gb: float  # of the backbone, in 16 bits
     working_gb: float  # a pass, or the re-fit's moments and solve
     member_gb: float  # what each member of a pack adds
@@ -92,15 +94,23 @@ class Cost:
         return _RUNTIME_GB + weights_gb + self.working_gb + pack_size * member_gb
 
 
-def cost_of(member: Member, size: Size, shape: Shape) -> Cost:
+def cost_of(member: Member, size: Size, shape: Shape, on_gpu: bool = True) -> Cost:
+    """Estimate what one member costs.
+
+    A GPU spends much of a solve or a read waiting, whereas a CPU's time follows its arithmetic.
+    Without `on_gpu` only the arithmetic counts, so the hours are in proportion to a CPU's.
+    """
     recipe, kind = member.recipe, ADAPTERS[member.recipe.adapter]
     tap = recipe.tap(size.layers)
     adapter = tap * kind.layer_parameters(recipe, size)
+    training_rows, longest_rows = sum(shape.training_rows), max(shape.training_rows, default=1)
+    window_trs = min(recipe.window_trs, max(1, math.ceil(training_rows / LEAST_WINDOWS)))
     training, other = (
-        sum(math.ceil(rows / recipe.window_trs) for rows in own)
+        sum(math.ceil(rows / window_trs) for rows in own)
         for own in (shape.training_rows, shape.other_rows)
     )
-    window_s = shape.tr_s * min(recipe.window_trs, max(shape.training_rows, default=1))
+    window_rows = min(window_trs, longest_rows)
+    window_s = shape.tr_s * window_rows
     rates = {"audio": size.audio_tokens_per_s, "video": size.video_tokens_per_s}
     media = [rates[one] for one in rates.keys() - recipe.dropped if shape.has_media and rates[one]]
     media_per_s, has_words = sum(media), "text" not in recipe.dropped
@@ -111,7 +121,7 @@ def cost_of(member: Member, size: Size, shape: Shape) -> Cost:
     def hours(lead_s: float, matmuls: float = 1, attention: float = 1) -> float:
         per_token = matmuls * size.active_layer_parameters * 1e6
         per_token += attention * size.attention_width * tokens(lead_s)
-        return 2 * tap * tokens(lead_s) * per_token / (H100_TFLOPS * 1e12 * 3600)
+        return 2 * tap * tokens(lead_s) * per_token / _FLOP_PER_HOUR
 
     def tower_hours(lead_s: float) -> float:
         gflop = bool(media_per_s) * size.tower_gflop_per_s * (window_s + lead_s)
@@ -119,24 +129,34 @@ def cost_of(member: Member, size: Size, shape: Shape) -> Cost:
 
     steps, sweep = (0, 0) if member.is_frozen else (recipe.epochs * training, training + other)
     step_hours = hours(recipe.lead_s, _STEP_MATMULS + kind.replaces_weights, _STEP_ATTENTION)
-    step_hours += adapter * _UPDATE_S / 3600
-    width = min(recipe.width, size.hidden, sum(shape.training_rows) // ROWS_PER_WIDTH)
+    width = min(recipe.width, size.hidden, training_rows // ROWS_PER_WIDTH)
     features = (len(EDGES_S) - 1) * (len(media) + has_words) * width
-    solve_hours = _SOLVE_S / 3600 * (features / 12_288) ** 3
     maps = features * shape.subjects * shape.parcels
     trained = maps + 3 * size.hidden * width + adapter
     trained += features * width * READOUTS[recipe.readout].has_branch
     pass_bytes = 2 * tokens(recipe.lead_s) * size.hidden * (tap + size.working_vectors)
-    solve_bytes = ridge_bytes(sum(shape.training_rows), features, shape.subjects, shape.parcels)
+    solve_bytes = ridge_bytes(training_rows, features, shape.subjects, shape.parcels)
     read_per_s = WORD_TOKENS_PER_S + shape.has_media * (size.audio_tokens_per_s + 3)
     reads = ((recipe.epochs + 1) * training + other) * (member.is_frozen or bool(member.head))
     window_gb = 2 * (window_s + START_LEAD_S) * read_per_s * size.hidden / 1e9
+    frozen_windows = training + other * (member.is_frozen and recipe.lead_s == START_LEAD_S)
+    if on_gpu:
+        step_hours += adapter * _UPDATE_S / 3600
+        solve_hours = _SOLVE_S / 3600 * (features / 12_288) ** 3
+        read_hours = _READ_S / 3600 * (features / 12_288)
+    else:
+        # A solve forms a Gram matrix and decomposes it. A read goes forward and backward through
+        # the projections and the maps.
+        solve_flop = 2 * training_rows * features**2 + 10 * min(training_rows, features) ** 3
+        read_flop = 6 * (tokens(recipe.lead_s) * size.hidden * width + window_rows * maps)
+        solve_hours, read_hours = solve_flop / _FLOP_PER_HOUR, read_flop / _FLOP_PER_HOUR
     return Cost(
         run_hours=steps * step_hours + sweep * hours(recipe.lead_s),
-        fit_hours=solve_hours + reads * _READ_S / 3600 * (features / 12_288),
+        fit_hours=solve_hours + reads * read_hours,
         tower_hours=(steps + sweep) * tower_hours(recipe.lead_s),
-        frozen_pass_hours=training * (hours(START_LEAD_S) + tower_hours(START_LEAD_S)),
+        frozen_pass_hours=frozen_windows * (hours(START_LEAD_S) + tower_hours(START_LEAD_S)),
         start_hours=solve_hours,
+        frozen_tower_hours=frozen_windows * tower_hours(START_LEAD_S),
         weights_gb=2 * (size.other_parameters + tap * size.layer_parameters) / 1e3,
         working_gb=max(pass_bytes, solve_bytes) / 1e9,
         # A weight, its gradient and two moments in float32, and an adapter's copy in 16 bits.
@@ -156,5 +176,5 @@ def cost_of(member: Member, size: Size, shape: Shape) -> Cost:
         tower_outputs_gb=4 * (training + other) * window_s * media_per_s * size.hidden / 1e9,
         states_gb=(training + other) * window_gb,
         sample_gb=min(training, PCA_WINDOWS) * window_gb,
-        features_gb=2 * sum(shape.training_rows) * features / 1e9,
+        features_gb=2 * training_rows * features / 1e9,
     )

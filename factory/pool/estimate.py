@@ -54,16 +54,25 @@ class Planner:
     tower_cache_gb: float
     cards_gb: Sequence[float] = ()  # all that a member may be sharded over, largest first
     gpus_per_member: int = 0  # in place of the fewest that it fits
+    timed_on_gpu: bool = True  # If not, its hours are only in proportion to a CPU's.
 
     @cached_property
     def costs(self) -> dict[Member, Cost]:
         """A backbone of unknown size has none, so it is assumed to fit."""
         sized = ((one, one.backbone.size) for member in self.pack_sizes for one in member.parts)
-        return {member: cost_of(member, size, self.shape) for member, size in sized if size}
+        return {
+            member: cost_of(member, size, self.shape, self.timed_on_gpu)
+            for member, size in sized
+            if size
+        }
 
     @cached_property
     def _tower_outputs_gb(self) -> float:
         return sum(cost.tower_outputs_gb for cost in self._distinct(self.pack_sizes, "pass_key"))
+
+    @cached_property
+    def _knows_every_size(self) -> bool:
+        return self.costs.keys() >= self.pack_sizes.keys()
 
     def fitting(self, memory_gb: float, on_gpu: bool = True) -> dict[Member, int]:
         """The members that fit a worker, with packs made smaller where they must be."""
@@ -102,16 +111,23 @@ class Planner:
         needs_gb = (self.costs[one].memory_gb(pack_sizes[one], on_gpu, gpus) for one in sized)
         return max(needs_gb, default=1.0)
 
-    def relative_costs(self, jobs: Sequence[Job]) -> list[float]:
-        """For the progress bar. If a size is unknown, all backbones count as equal."""
-        if self.costs.keys() >= self.pack_sizes.keys():
-            return list(map(self._job_hours, jobs))
+    def relative_costs(self, jobs: Sequence[Job], on_gpu: bool = True) -> list[float]:
+        """Return numbers in proportion to the jobs' times, for the schedule and the time left.
+
+        If the size of any backbone is unknown, all backbones count as equal.
+        """
+        if self._knows_every_size:
+            return list(map(replace(self, timed_on_gpu=on_gpu)._job_hours, jobs))
         return [
             sum(0.1 if one.is_frozen else 1 + 1.5 * one.recipe.epochs for one in job.members)
             if job.is_pack
             else 1
             for job in jobs
         ]
+
+    def tower_costs(self, jobs: Sequence[Job]) -> list[float]:
+        """Return the part of each job's relative cost that goes on the audio and video towers."""
+        return [self._tower_hours(job) if self._knows_every_size else 0.0 for job in jobs]
 
     def require_fit(self, memory_gb: float, on_gpu: bool) -> dict[Member, int]:
         fitting = self.fitting(memory_gb, on_gpu)
@@ -249,21 +265,21 @@ class Planner:
 
     def _job_hours(self, job: Job) -> float:
         if not job.is_pack:
-            costs = self._distinct((one for own in job.members for one in own.parts), "start_id")
-            longest = max((cost.frozen_pass_hours for cost in costs), default=0)
-            return longest + sum(cost.start_hours for cost in costs)
-        costs = self._distinct(job.members, "id")
-        runs = self._distinct(job.members, "run_id")
+            parts = [part for member in job.members for part in member.parts]
+            longest = max((one.frozen_pass_hours for one in self._distinct(parts, "id")), default=0)
+            return longest + sum(cost.start_hours for cost in self._distinct(parts, "start_id"))
+        fit_hours = sum(cost.fit_hours for cost in self._distinct(job.members, "id"))
+        run_hours = sum(cost.run_hours for cost in self._distinct(job.members, "run_id"))
+        return fit_hours + run_hours + self._tower_hours(job)
+
+    def _tower_hours(self, job: Job) -> float:
+        if not job.is_pack:
+            costs = self._distinct(job.members, "id")
+            return max((cost.frozen_tower_hours for cost in costs), default=0)
+        if self._tower_outputs_gb < self.tower_cache_gb:
+            return 0
         # Members that visit the windows in the same order share the towers.
-        cached = self._tower_outputs_gb < self.tower_cache_gb
-        orders = [] if cached else self._distinct(job.members, "order_seed")
-        return sum(
-            [
-                *(cost.fit_hours for cost in costs),
-                *(cost.run_hours for cost in runs),
-                *(cost.tower_hours for cost in orders),
-            ]
-        )
+        return sum(cost.tower_hours for cost in self._distinct(job.members, "order_seed"))
 
     def _distinct(self, members: Iterable[Member], key: str) -> list[Cost]:
         """The cost of one member for each value of the attribute `key`."""

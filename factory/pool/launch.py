@@ -84,7 +84,7 @@ def share_out(
 
 def scheduler_for(planner: Planner, jobs: Sequence[Job], on_gpu: bool) -> Scheduler:
     needs_gb = [planner.memory_gb(job, on_gpu) for job in jobs]
-    return Scheduler(jobs, planner.relative_costs(jobs), needs_gb)
+    return Scheduler(jobs, planner.relative_costs(jobs, on_gpu), needs_gb)
 
 
 def _train(
@@ -93,9 +93,10 @@ def _train(
     """Every refusal comes before anything is downloaded or written."""
     with ray_cluster(dashboard=True) as dashboard:
         from factory.pool.nodes import Nodes
-        from factory.pool.tune import Driver
 
         nodes = Nodes(lease, int(options.gpus), options.gpu_memory_gb)
+        from factory.pool.tune import Driver  # This import takes as long as the nodes' probes.
+
         hardware = nodes.survey()
         on_gpu = hardware.gpus > 0
         planner = _sharding(planner, options, hardware.cards_gb)
@@ -108,7 +109,8 @@ def _train(
         note_backbones(workspace, chosen)
         checkpoint_s = 60 * options.checkpoint_minutes
         setting = Setting(workspace, lease, workers.resources, options.tower_cache_gb, checkpoint_s)
-        with Progress(workspace, jobs, planner.relative_costs(jobs), dashboard) as progress:
+        costs, tower_costs = planner.relative_costs(jobs, on_gpu), planner.tower_costs(jobs)
+        with Progress(workspace, jobs, costs, dashboard, tower_costs) as progress:
             scheduler = scheduler_for(planner, jobs, on_gpu)
             Driver(setting, jobs, scheduler, nodes, workers, progress).run()
     return chosen, progress.failures

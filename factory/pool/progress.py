@@ -2,14 +2,14 @@
 
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, Self
 
 from factory.bars import Bar
 from factory.errors import InputError
+from factory.pool.forecast import Forecast, Spent
 from factory.pool.plan import Job
 from factory.pool.status import Launch, Live, MemberStatus, record_launch, record_progress
 from factory.pool.timings import Stopwatch
@@ -31,6 +31,7 @@ class Update:
     cause: str | None = None  # of a failure of the whole job
     log: str = ""
     is_unwritable: bool = False  # the cause is that the workspace takes no more
+    spent: Spent = field(default_factory=Spent)
 
 
 class Follower(Protocol):
@@ -51,14 +52,12 @@ class Progress:
         jobs: Sequence[Job],
         costs: Sequence[float],
         dashboard: str | None = None,
+        tower_costs: Sequence[float] = (),
     ) -> None:
-        self._workspace, self._dashboard = workspace, dashboard
-        self._jobs, self._costs = jobs, costs
-        self._left = list(costs)
+        """`costs` are in proportion to the jobs' times, and `tower_costs` are part of them."""
+        self._workspace, self._jobs, self._dashboard = workspace, jobs, dashboard
+        self._forecast = Forecast(jobs, costs, tower_costs or [0.0] * len(jobs))
         self._running: dict[int, tuple[float, Update]] = {}  # when each was last heard, and what
-        # In this launch, for packs and for shared work apart, as the two go at different paces.
-        self._worked: dict[bool, float] = defaultdict(float)
-        self._busy_s: dict[bool, float] = defaultdict(float)
         self._members = {one.id: MemberStatus.pending(one) for job in jobs for one in job.members}
         self._stopwatch = Stopwatch(workspace, jobs)
         record_launch(workspace, self._members)
@@ -87,12 +86,8 @@ class Progress:
         now_s = time.monotonic()
         then_s, before = self._running.get(job, (now_s, None))
         self._running[job] = now_s, update
-        is_pack = self._jobs[job].is_pack
-        self._busy_s[is_pack] += now_s - then_s
         self._stopwatch.add(job, now_s - then_s)
-        earlier_share = max(update.first_share, before.share if before else 0.0)
-        self._worked[is_pack] += max(update.share - earlier_share, 0.0) * self._costs[job]
-        self._left[job] = (1 - update.share) * self._costs[job]
+        self._forecast.progressed(job, update.share, update.first_share, update.spent)
         if before is None:
             self._set_state(job, "running")
         for key, cause in update.failures.items():
@@ -102,11 +97,12 @@ class Progress:
 
     def paused(self, job: int) -> None:
         self._running.pop(job, None)
+        self._forecast.paused(job)
         self._set_state(job, "pending")
 
     def ended(self, job: int, cause: str | None = None, log: str = "") -> None:
         self._running.pop(job, None)
-        self._left[job] = 0.0
+        self._forecast.ended(job)
         if self._jobs[job].is_pack:
             stored = set(self._workspace.members.ids())
             for member in self.not_failed(self._jobs[job].members):
@@ -116,27 +112,14 @@ class Progress:
             self.say(f"{self._jobs[job].name} failed, and is left to its packs: {cause}")
         self._set_state(job, "done")
 
-    def time_left_s(self, workers: int) -> float | None:
-        """At the pace of the work so far, if the workers stay as many."""
-        paces = {kind: self._busy_s[kind] / own for kind, own in self._worked.items() if own}
-        if not (paces and workers):
-            return None
-        pace = max(paces.values())  # for a kind that has not run yet
-        left_s = [
-            left * paces.get(job.is_pack, pace)
-            for job, left in zip(self._jobs, self._left, strict=True)
-        ]
-        all_s = sum(job.gpus * own_s for job, own_s in zip(self._jobs, left_s, strict=True))
-        return max(all_s / workers, *left_s)
-
     def publish(self, workers: int, is_stalled: bool) -> None:
-        time_left_s = None if is_stalled else self.time_left_s(workers)
-        launch = Launch(self._share(), time_left_s, workers, is_stalled, self._dashboard)
+        self._advance_bar()
+        time_left_s = None if is_stalled else self._forecast.time_left_s(workers)
+        launch = Launch(self._bar.n, time_left_s, workers, is_stalled, self._dashboard)
         live = {key: one for _, own in self._running.values() for key, one in own.members.items()}
         with suppress(InputError):  # Workers tell of a full disk, and keep their checkpoints.
             record_progress(self._workspace, launch, live)
         self._bar.set_postfix_str(launch.outlook, refresh=False)
-        self._advance_bar()
 
     def _fail(self, key: str, cause: str | None, log: str) -> None:
         path = None
@@ -154,12 +137,10 @@ class Progress:
         with suppress(InputError):
             record_launch(self._workspace, self._members)
 
-    def _share(self) -> float:
-        return max(0.0, 1 - sum(self._left) / sum(self._costs))
-
     def _advance_bar(self) -> None:
         self._bar.set_description_str(self._count(), refresh=False)
-        self._bar.n = self._share()
+        # A new pace can lower the share, but the bar never goes back.
+        self._bar.n = max(self._bar.n, self._forecast.share())
 
     def _count(self) -> str:
         done = sum(status.state == "done" for status in self._members.values())

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -15,6 +16,7 @@ from ray.util.metrics import Gauge
 from factory.atomic import Revoked
 from factory.entries import Unwritable
 from factory.errors import InputError
+from factory.pool.forecast import TryTimer
 from factory.pool.nodes import NODE_ID
 from factory.pool.progress import Update
 from factory.pool.status import Live
@@ -77,6 +79,8 @@ class Trial(tune.Trainable):
         if self._is_unsound:
             raise RuntimeError("Tune is to discard this worker.")
         if self._thread.ident is None:  # Not sooner, as a trial can be withdrawn until now.
+            # A sharded job imports PyTorch in processes of its own.
+            self._timer = TryTimer(self._work.job.gpus == 1 and "torch" not in sys.modules)
             self._thread.start()
         try:
             if self._work.setting.lease.is_asked_to_stop():
@@ -87,8 +91,9 @@ class Trial(tune.Trainable):
         done = not self._thread.is_alive()
         if not done and time.monotonic() - self._latest[0] > 3600 * _HUNG_HOURS:
             done, self._error = True, TimeoutError(f"no progress in {_HUNG_HOURS} hours")
-        report = self._latest[1]
-        update = Update(report.share, self._first_share or 0.0, self._live(), report.failures)
+        report, spent = self._latest[1], self._timer.spent
+        first_share = self._first_share or 0.0
+        update = Update(report.share, first_share, self._live(), report.failures, spent=spent)
         if done and (error := self._error):
             # After any other error the device may be unsound. This step tells, and the next fails.
             self._is_unsound = not isinstance(error, InputError | Stopped)
@@ -113,15 +118,17 @@ class Trial(tune.Trainable):
             os._exit(128 + self._signal)
 
     def _train_here(self) -> None:
-        from factory.devices import default_device, release_memory
-        from factory.training.data import Data
-
         work, setting, train = self._work, self._work.setting, self._work.trainer()
+        self._timer.imported()
+
+        from factory.devices import default_device, release_memory
+        from factory.pool.timed_data import TimedData
+
         release_memory(default_device())
         with work.lease.held():
-            members = work.job.members
-            data = Data(setting.workspace, members[0], default_device(), setting.tower_cache_gb)
-            train(data, members, self._hear, self._pace)
+            members, cache_gb = work.job.members, setting.tower_cache_gb
+            data = TimedData(setting.workspace, members[0], default_device(), cache_gb)
+            train(data, members, lambda report: self._hear(report, data.encoding_s), self._pace)
 
     def _train_on_several(self) -> None:
         from factory.pool.sharded import train_on_several
@@ -135,7 +142,8 @@ class Trial(tune.Trainable):
         if not self._thread.is_alive():
             os._exit(128 + number)
 
-    def _hear(self, report: Report) -> None:
+    def _hear(self, report: Report, encoding_s: float = 0.0) -> None:
+        self._timer.reported(encoding_s)
         if self._first_share is None:
             self._first_share = report.share
         self._latest = time.monotonic(), report

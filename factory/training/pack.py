@@ -23,13 +23,15 @@ from factory.training.finish import Finisher, sweep_steps
 from factory.training.map_fit import MapFit
 from factory.training.member import Member
 from factory.training.model import Model
-from factory.training.pace import Listener, MembersFailed, Pace, Phase, Report, ignore
+from factory.training.pace import Activity, Listener, MembersFailed, Pace, Phase, Report, ignore
 from factory.training.passes import AdaptedPasses, CachedPasses, Passes
 from factory.training.start import Start, do_shared_work
 from factory.training.storage import load_tensors, to_arrays
 
 # A training step costs about this many passes without a gradient.
-STEP_COST = 2
+STEP_COST = 2.5
+# Reading a window's stored states costs about this share of such a pass.
+READ_COST = 0.05
 
 Steps = Callable[[Passes, Sequence[Learner]], Iterator[None]]
 
@@ -77,12 +79,19 @@ class Pack:
         self._data, self._workspace, self._members = data, data.workspace, members
         self._report, self._pace, self._steps = report, pace, steps
         self.failures: dict[str, str] = {}  # causes, by member id
-        # In passes without a gradient, by the id of the run or the member.
+        # In passes without a gradient, by the id of the run or the member. The members of a run
+        # with heads share one sweep of the backbone, and each then reads the stored states.
         epoch = STEP_COST * members[0].recipe.epochs * len(data.training_windows)
-        self._costs = {member.run_id: epoch for member in members}
-        self._costs |= {member.id: len(data.every_window) for member in members}
+        sweep = len(data.every_window)
+        self._sweeps = {one.run_id: f"sweep of {one.run_id}" for one in members if one.head}
+        self._costs: dict[str, float] = dict.fromkeys(self._sweeps.values(), sweep)
+        for member in members:
+            self._costs[member.run_id] = epoch
+            self._costs[member.id] = sweep * (READ_COST if member.run_id in self._sweeps else 1)
         stored = [one.run_id for one in members if self._workspace.runs[one.run_id].exists()]
         stored += [one.id for one in members if self._workspace.members[one.id].exists()]
+        awaited = {one.run_id for one in self._missing(members)}
+        stored += [key for run_id, key in self._sweeps.items() if run_id not in awaited]
         self._shares = dict.fromkeys(stored, 1.0)
 
     def within_memory(self, members: Sequence[Member]) -> None:
@@ -216,11 +225,21 @@ class Pack:
                     )
                     continue
                 activities[member.id] = activity
-                if activity.phase != "head":  # which costs next to nothing
-                    key = member.run_id if activity.phase == "epoch" else member.id
-                    self._shares[key] = activity.step / max(activity.steps, 1)
+                self._advance_shares(member, activity)
         done = sum(share * self._costs[key] for key, share in self._shares.items())
         self._report(Report(done / sum(self._costs.values()), activities, dict(self.failures)))
+
+    def _advance_shares(self, member: Member, activity: Activity) -> None:
+        if activity.phase != "head":
+            key = member.run_id if activity.phase == "epoch" else member.id
+            self._shares[key] = activity.step / max(activity.steps, 1)
+        if activity.phase != "epoch" and (key := self._sweeps.get(member.run_id)):
+            # The first epoch of the heads takes the training windows through the backbone.
+            passed = activity.step
+            if activity.phase == "head":
+                passed = min(passed, len(self._data.training_windows))
+            share = passed / len(self._data.every_window)
+            self._shares[key] = max(self._shares.get(key, 0.0), share)
 
     def _run_of(self, member: Member) -> _Epoch:
         run_id, checkpoints = member.run_id, self._workspace.checkpoints

@@ -3,10 +3,13 @@
 import pytest
 
 from factory.errors import InputError
-from factory.pool.costs import ALGONAUTS, cost_of
+from factory.pool.costs import ALGONAUTS, Shape, cost_of
+from factory.pool.estimate import Planner
 from factory.pool.grids import read_pool
 from factory.pool.launch import Options, dry_run
-from tests.support import write_yaml
+from factory.study.model import Study
+from factory.training.sizes import windows_by_split
+from tests.support import simulated_study, write_yaml
 
 
 @pytest.fixture
@@ -73,3 +76,25 @@ def test_frozen_states_add_up_over_a_launch_and_a_head_s_need_room_with_its_pack
     one, three = (scratch_gb(backbone=twins[:count], adapter="none") for count in (1, 3))
     with_head = scratch_gb(backbone=twins, fit_readout="gated_mlp")
     assert three > 2 * one and scratch_gb(backbone=twins) < (three - one) / 2 < with_head < three
+
+
+def test_a_frozen_pass_costs_as_many_windows_as_a_short_study_is_cut_into(pool, tmp_path):
+    study = Study.load(simulated_study(tmp_path, rows=50, training_episodes=2))
+    frozen, lora = read_pool(pool(backbone="gpt2", adapter=["none", "lora"]))
+    windows = {name: len(own) for name, own in windows_by_split(study, lora.recipe).items()}
+    every, training = (cost_of(one, one.backbone.size, Shape.of(study)) for one in (frozen, lora))
+    assert windows["train"] == 8
+    # Only a frozen member needs the pass to go beyond the training windows.
+    assert every.frozen_pass_hours / training.frozen_pass_hours == pytest.approx(
+        sum(windows.values()) / windows["train"]
+    )
+
+
+def test_on_a_cpu_a_frozen_pack_costs_far_less_than_an_adapted_one():
+    shape = Shape("a story", 2.0, 20, 6, (240,), (120,), has_media=False)
+    planner = Planner(None, shape, read_pool("small-text"), tower_cache_gb=0)
+    packs = [job for job in planner.jobs(planner.pack_sizes) if job.is_pack]
+    costs = dict(zip(packs, planner.relative_costs(packs, on_gpu=False), strict=True))
+    frozen = [cost for job, cost in costs.items() if job.members[0].is_frozen]
+    adapted = [cost for job, cost in costs.items() if not job.members[0].is_frozen]
+    assert 0 < 50 * max(frozen) < min(adapted)

@@ -3,7 +3,7 @@ import pytest
 from factory.backbones.spec import BackboneSpec
 from factory.cli import main
 from factory.cli import status as status_command
-from factory.pool import progress as progress_module
+from factory.pool.forecast import Spent
 from factory.pool.plan import Job
 from factory.pool.progress import Progress, Update
 from factory.pool.status import Live, read_status
@@ -18,13 +18,14 @@ def workspace(tmp_path):
     return simulated_study(tmp_path)
 
 
-def test_the_time_left_follows_this_launch_s_pace_and_not_what_it_resumed(workspace, monkeypatch):
-    with Progress(workspace, JOBS, [10, 10]) as progress:
-        for now_s, share in [(0, 0.8), (50, 0.9)]:
-            monkeypatch.setattr(progress_module.time, "monotonic", lambda now_s=now_s: now_s)
-            progress.progressed(0, Update(share, 0.8, {}, {}))
-        assert progress.time_left_s(workers=1) == pytest.approx(50 + 500)
-        assert progress.time_left_s(workers=8) == pytest.approx(500)  # A job has one worker.
+def test_the_share_that_is_done_never_falls(workspace):
+    shares = []
+    with Progress(workspace, JOBS, [1, 1]) as progress:
+        for job, share, working_s in [(0, 0.5, 1), (1, 0.01, 100)]:
+            progress.progressed(job, Update(share, 0.0, {}, {}, spent=Spent(working_s=working_s)))
+            progress.publish(workers=2, is_stalled=False)
+            shares.append(workspace.progress()["launch"]["share"])
+    assert shares == pytest.approx([0.25, 0.25])
 
 
 def test_a_failure_outlasts_other_pools_launches_until_its_log_is_deleted(workspace):
@@ -54,15 +55,15 @@ def test_watching_shows_steps_time_left_and_failures_until_the_launch_ends(
     with Progress(workspace, JOBS, [1, 1], "http://127.0.0.1:8265") as progress:
         progress.progressed(1, Update(0.0, 0.0, {}, {B.id: "Training diverged."}))
         for share in (0.0, 0.5):
-            live = Live("epoch", 7, 14, 0.98765, 1234.5)
-            progress.progressed(0, Update(share, 0.0, {A.id: live}, {}))
+            live, spent = Live("epoch", 7, 14, 0.98765, 1234.5), Spent(working_s=10 * share)
+            progress.progressed(0, Update(share, 0.0, {A.id: live}, {}, spent=spent))
         progress.publish(workers=2, is_stalled=False)
     monkeypatch.setattr(status_command, "sleep", lambda _: launch.__exit__(None, None, None))
     capsys.readouterr()
     assert main(["status", "--watch", "--workspace", str(workspace.root)]) == 0
     last, watched = capsys.readouterr()
     assert f"{A.name} epoch 7/14 0.9877 1,234" in " ".join(watched.split())
-    for part in ("25% done on 2 workers, about 0:00:", ":8265", "diverged", f"logs/{B.id}.txt"):
+    for part in ("25% done on 2 workers, about 0:00:10", ":8265", "diverged", f"logs/{B.id}.txt"):
         assert part in watched
     assert "1 failed, 1 pending" in last
     assert "Launch" not in last
