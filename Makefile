@@ -19,7 +19,7 @@ GPU_PATH := $(CURDIR):$(CURDIR)/kernels:$(CURDIR)/$(GPU_WHEELS)/site:$(PYTHONPAT
 ON_GPU := PYTHONPATH="$(GPU_PATH)" HF_HUB_OFFLINE=1 $(GPU_PYTHON)
 GPU_RESULTS ?= benchmarks/results/gpu.json
 
-.PHONY: install demo test lint gpu-wheels gpu-tests gpu-check
+.PHONY: install demo test quick lint gpu-wheels gpu-tests gpu-check
 
 install: $(INSTALLED)
 
@@ -36,8 +36,13 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
+
+quick: lint
+	$(PYTEST) -m 'not slow'
 
 gpu-wheels: $(INSTALLED)
 	rm -rf $(GPU_WHEELS)

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +11,26 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 # Most tests compare closely with a reference, and must not depend on the processor that runs them.
 os.environ.setdefault("FACTORY_CPU_DTYPE", "float32")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def skip_unmarked_slow_tests(pytestconfig):
+    """Under `-m "not slow"`, skip any test as soon as it starts another Python or Ray.
+
+    `make quick` thus stays quick when a new test lacks the marker.
+    """
+    start = subprocess.Popen.__init__
+
+    def start_or_skip(process, args, *others, **options):
+        program = args[0] if isinstance(args, list | tuple) else args
+        if str(program).startswith(sys.prefix):
+            pytest.skip("it starts another process of this Python environment, which is slow")
+        start(process, args, *others, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.option.markexpr == "not slow":
+            patch.setattr(subprocess.Popen, "__init__", start_or_skip)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -112,6 +112,15 @@ def kill_tree(pid):
             process.kill()
 
 
+def have_ended(processes):
+    """Whether none still runs. One that its parent has not yet reaped counts as ended."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True
+
+
 def worker_on(pid, job_name):
     """The descendant that is at work on a job, by the title that Ray gives it."""
     for process in tree(pid):

@@ -84,6 +84,7 @@ def write_study(folder, tiny):
     (folder / WHISPER).symlink_to(model_folder("openai/whisper-tiny"))
 
 
+@pytest.mark.slow
 def test_every_command_and_program_runs(tmp_path, tiny):
     write_study(tmp_path / "study", tiny)
     challenge = tmp_path / "challenge"

@@ -11,6 +11,8 @@ import pytest
 
 from tests.commands import finish, start
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 # What the package is made of, without what running it leaves behind.
 SHIPPED = ("factory", "kernels", "configs", "pyproject.toml", "README.md", "LICENSE", ".gitignore")

@@ -15,6 +15,8 @@ from tests.commands import factory
 from tests.support import snapshot, write_yaml
 from tests.tiny_challenge import TREE, commands, write_stand_ins
 
+pytestmark = pytest.mark.slow
+
 PARCELS, ROWS, SELECT = 6, 20, 4
 CLIPS = (*mini.TRAIN, *mini.VALIDATION, *mini.ID, *mini.OOD)
 COMMANDS = commands(SELECT)

@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from urllib.error import URLError
 
 import pytest
 import yaml
@@ -15,7 +17,10 @@ from tests.commands import factory, finish
 from tests.loopback import Loopback, until
 from tests.support import simulated_study, write_yaml
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="nodes are told apart in /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="nodes are told apart in /proc"),
+]
 
 # Each process finds this path in its own working folder, so a node elsewhere sees no workspace.
 LAUNCH_FROM_A_LOCAL_DISK = """
@@ -29,11 +34,16 @@ find = Workspace.find
 Workspace.find = lambda root: replace(find(root), root=Path("/proc/self/cwd/workspace"))
 sys.exit(main(["launch-pool", "pool.yaml", "--json"]))
 """
+# Ray Data reports to the dashboard in the background, so the job stays until it has been seen.
 DATA_JOB = """
+import sys
 from factory.cluster import on_ray
 
 with on_ray() as map_indices:
+    import ray
     list(map_indices("solve_weights", lambda index: {}, 1))
+    print(ray.get_runtime_context().get_job_id(), flush=True)
+    sys.stdin.read()
 """
 
 
@@ -59,12 +69,15 @@ def test_a_cluster_that_grows_from_no_gpus_gets_named_packs_on_cards_that_fit(tm
     write_yaml(tmp_path / "large.yaml", large)
     grid = {"backbone": ["large.yaml", f"hf:{tiny('gpt2').model}"], "epochs": 1000, "tap_layer": 1}
     write_yaml(tmp_path / "pool.yaml", {"grids": [grid]})
+    log = tmp_path / "launch.log"
 
-    def launch():
-        command, pipe = [sys.executable, "-c", LAUNCH_FROM_A_LOCAL_DISK], subprocess.PIPE
-        return subprocess.Popen(
-            command, cwd=tmp_path, env=cluster.environment, stdout=pipe, stderr=pipe, text=True
-        )
+    def run(script, stderr=subprocess.PIPE):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
+        command = [sys.executable, "-c", script]
+        return subprocess.Popen(command, cwd=tmp_path, env=cluster.environment, text=True, **pipes)
+
+    def from_dashboard(path):
+        return json.loads(cluster.get(f"{cluster.dashboard}/{path}"))
 
     def is_asking_for_a_gpu():
         pending = (one for one in cluster.listed("placement_groups") if one["state"] == "PENDING")
@@ -78,13 +91,15 @@ def test_a_cluster_that_grows_from_no_gpus_gets_named_packs_on_cards_that_fit(tm
         kinds = {"head": {"max_workers": 0}, "gpu": {"resources": {"GPU": 1}}}
         autoscaler = {"max_workers": 3, "available_node_types": kinds}
         write_yaml(Path(cluster.environment["HOME"], "ray_bootstrap_config.yaml"), autoscaler)
-        driver = launch()
+        with log.open("w") as stderr:
+            driver = run(LAUNCH_FROM_A_LOCAL_DISK, stderr)
         try:
             until(is_asking_for_a_gpu)
             assert not workspace.launch_record()
             large_card = add_card(cluster, tmp_path, 80, cwd=tmp_path)
             until(lambda: workspace.launch_record() and is_asking_for_a_gpu())
             add_card(cluster, tmp_path, 80, cwd=tiny().model)
+            until(lambda: "does not see this workspace" in log.read_text())
             small_card = add_card(cluster, tmp_path, 40, cwd=tmp_path)
             until(lambda: len(rates()) == 2)
 
@@ -103,19 +118,28 @@ def test_a_cluster_that_grows_from_no_gpus_gets_named_packs_on_cards_that_fit(tm
             }
             assert {node for name, node in placed if "large" in name} == {large_card}
             assert {node for _, node in placed} == {large_card, small_card}
-            actors = [one["repr_name"] for one in cluster.listed("actors")]
-            assert any(name.startswith("worker begun for large-start") for name in actors)
 
-            status = factory(tmp_path, "status")
+            def worker_names():
+                return "\n".join(one["repr_name"] for one in cluster.listed("actors"))
+
+            assert until(lambda: re.search("(?m)^worker begun for large-start", worker_names()))
+
+            def status_with_time_left():
+                status = factory(tmp_path, "status")
+                return status["launch"]["time_left_s"] is not None and status
+
+            status = until(status_with_time_left)
             assert status["launch"]["dashboard"] == cluster.dashboard
             assert status["launch"]["time_left_s"] > 0
-            nodes = json.loads(cluster.get(f"{cluster.dashboard}/nodes?view=summary"))["data"]
-            raylets = [one["raylet"] for one in nodes["summary"]]
-            ports = [one["metricsExportPort"] for one in raylets if one["state"] == "ALIVE"]
-            urls = [f"http://127.0.0.1:{port}/metrics" for port in ports]
 
             def gauges():
-                text = "".join(map(cluster.get, urls))
+                nodes = from_dashboard("nodes?view=summary")["data"]["summary"]
+                text = ""
+                for raylet in (one["raylet"] for one in nodes if one["raylet"]["state"] == "ALIVE"):
+                    with suppress(URLError):  # A node opens this port some time after it joins.
+                        text += cluster.get(
+                            f"http://127.0.0.1:{raylet['metricsExportPort']}/metrics"
+                        )
                 found = re.findall(
                     r'ray_factory_(\w+){.*member="(.*?)",.*phase="epoch".*} (.*)', text
                 )
@@ -127,20 +151,21 @@ def test_a_cluster_that_grows_from_no_gpus_gets_named_packs_on_cards_that_fit(tm
                 assert 0 < metrics["loss", name] < 2 < metrics["tokens_per_s", name]
         finally:
             driver.terminate()
-            _, printed = driver.communicate()
+            driver.communicate()
+        printed = log.read_text()
         assert driver.returncode == 143, printed
         assert f"Dashboard: {cluster.dashboard}" in printed
         assert printed.count("does not see this workspace") == 1
         assert len(workspace.checkpointed()) == 2
         until(lambda: not is_asking_for_a_gpu())
         # From the start, such a node is refused.
-        assert "does not see this workspace" in finish(launch(), exit_code=1)["error"]
+        refusal = finish(run(LAUNCH_FROM_A_LOCAL_DISK), exit_code=1)
+        assert "does not see this workspace" in refusal["error"]
 
-        subprocess.run([sys.executable, "-c", DATA_JOB], env=cluster.environment, check=True)
-        jobs = json.loads(cluster.get(f"{cluster.dashboard}/api/jobs/"))
-        last = max(job["job_id"] for job in jobs)
-        (dataset,) = json.loads(cluster.get(f"{cluster.dashboard}/api/data/datasets/{last}"))[
-            "datasets"
-        ]
+        with run(DATA_JOB, stderr=None) as job:
+            job_id = job.stdout.readline().strip()
+            assert job_id
+            (dataset,) = until(lambda: from_dashboard(f"api/data/datasets/{job_id}")["datasets"])
+        assert job.returncode == 0
         assert dataset["dataset"].startswith("solve_weights")
         assert "solve_weights" in dataset["operators"][-1]["name"]

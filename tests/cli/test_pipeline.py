@@ -14,8 +14,10 @@ import pytest
 from factory.demo.simulate import Design, simulate
 from factory.workspace import Workspace
 from tests.commands import factory, finish, start
-from tests.loopback import tree, until, worker_on
+from tests.loopback import have_ended, tree, until, worker_on
 from tests.support import snapshot, write_yaml
+
+pytestmark = pytest.mark.slow
 
 
 def states(folder):
@@ -50,13 +52,16 @@ def test_from_a_study_to_predictions_on_loopback_with_a_pack_that_fails(folder, 
     faulty = [{"backbone": "hf:torn"}, {"backbone": "hf:model", "tap_layer": 9}]
     write_yaml(folder / "pool.yaml", {"grids": [*faulty, sound]})
 
-    (folder / "home").mkdir()
-    launch = start(folder, "launch-pool", "pool.yaml", HOME=str(folder / "home"))
+    home, temporary = folder / "home", folder / ("too-long-for-a-socket-" * 5)
+    home.mkdir()
+    temporary.mkdir()
+    launch = start(folder, "launch-pool", "pool.yaml", HOME=str(home), TMPDIR=str(temporary))
     addresses = socket_addresses(launch)
     launched = finish(launch, exit_code=1)
     assert addresses
     assert all(address.is_loopback for address in addresses), addresses
-    assert not list((folder / "home").iterdir())
+    assert not list(home.iterdir())
+    assert not list(temporary.iterdir())
     assert (launched["trained"], launched["skipped"], launched["failed"]) == (4, 0, 2)
     assert any("has 3 layers" in failure["cause"] for failure in launched["failures"])
     assert all((folder / "workspace" / one["log"]).exists() for one in launched["failures"])
@@ -114,11 +119,10 @@ def test_a_signal_to_a_worker_the_driver_or_everything_checkpoints_and_leaves_no
         for process in processes(launch.pid):
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
-        _, err = launch.communicate(timeout=60)
+        _, err = launch.communicate(timeout=300)
         assert (launch.returncode, "Traceback" in err) == (128 + number, False), err
         assert saved_step() >= step
-        _, alive = psutil.wait_procs(children, timeout=20)
-        assert all(one.status() == psutil.STATUS_ZOMBIE for one in alive)
+        assert until(lambda: have_ended(children))
         assert states(folder) == ["pending"]
 
     launch = begin()
@@ -129,7 +133,7 @@ def test_a_signal_to_a_worker_the_driver_or_everything_checkpoints_and_leaves_no
     )
     worker = until(lambda: worker_on(launch.pid, "llama"))
     worker.terminate()
-    worker.wait(timeout=30)
+    until(lambda: have_ended([worker]))
     assert saved_step() >= step
     stop(launch, signal.SIGINT, lambda pid: [psutil.Process(pid)])
     stop(begin(), signal.SIGTERM, tree)

@@ -6,9 +6,10 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+from tests.loopback import until
 
 SCRIPT = Path(__file__).parents[2] / "cluster/slurm.sh"
 
@@ -39,14 +40,6 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 
-def wait_for(condition, most_s=150):
-    deadline = time.monotonic() + most_s
-    while not (met := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.3)
-    return met
-
-
 class Slurm:
     def __init__(self, configuration):
         self.environment = os.environ | {
@@ -70,7 +63,7 @@ class Slurm:
 
     def result(self, job):
         """Wait for the end, and give the state, the exit status and the number of restarts."""
-        wait_for(lambda: not self.run("squeue", "--noheader", "--jobs", job))
+        until(lambda: not self.run("squeue", "--noheader", "--jobs", job))
         fields = self.job(job)
         return fields["JobState"], int(fields["ExitCode"].split(":")[0]), int(fields["Restarts"])
 
@@ -106,17 +99,17 @@ def private_slurm(addresses=("127.0.0.1",)):
 
         files = {"socket": "munge", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
         start("munged", "--foreground", *(f"--{key}={folder / one}" for key, one in files.items()))
-        wait_for((folder / "munge").exists, 10)
+        until((folder / "munge").exists)
         start("slurmctld", "-D")
         for name in names:
             start("slurmd", "-D", "-N", name)
-        wait_for(lambda: slurm.run("sinfo", "--noheader", "--format=%T") == "idle", 30)
+        until(lambda: slurm.run("sinfo", "--noheader", "--format=%T") == "idle")
         try:
             yield slurm
         finally:
             if jobs := slurm.run("squeue", "--noheader", "--format=%i").split():
                 slurm.run("scancel", *jobs)
-            wait_for(lambda: not slurm.run("squeue", "--noheader"))
+            until(lambda: not slurm.run("squeue", "--noheader"))
 
 
 def _free_port():

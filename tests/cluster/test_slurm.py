@@ -14,7 +14,8 @@ import pytest
 
 from factory.pool.status import read_status
 from factory.slurm import allocation
-from tests.cluster.slurm import SCRIPT, private_slurm, wait_for
+from tests.cluster.slurm import SCRIPT, private_slurm
+from tests.loopback import have_ended, until, worker_on
 from tests.support import simulated_study, write_yaml
 
 GIB = 2**30
@@ -81,6 +82,7 @@ def test_outside_a_job_the_script_says_how_to_submit_it():
     assert (run.returncode, b"Usage: sbatch" in run.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_warned_launch_requeues_and_resumes_but_a_failed_or_cancelled_one_ends(
     can_run_slurm, workspace, tiny
 ):
@@ -94,7 +96,7 @@ def test_a_warned_launch_requeues_and_resumes_but_a_failed_or_cancelled_one_ends
         assert slurm.result(neighbour) == ("FAILED", 1, 0)
         assert "1 CPUs, 0 GPUs" in (folder / f"slurm-{neighbour}.out").read_text()
 
-        wait_for(lambda: step(workspace))
+        until(lambda: step(workspace))
         output = folder / f"slurm-{job}.out"
         assert "1 CPUs, 1 GPUs and 3.8 GB" in output.read_text()
         first_run = processes(slurm, job)
@@ -106,29 +108,31 @@ def test_a_warned_launch_requeues_and_resumes_but_a_failed_or_cancelled_one_ends
             jobs = f"{read_status(workspace).launch.dashboard}/api/jobs/"
             assert browser.get(jobs).status_code == 401
             assert browser.get(jobs, headers={"Authorization": f"Bearer {token.read_text()}"}).ok
-        (temp,) = {one.environ()["HOME"] for one in first_run if one.name() == "raylet"}
+        (raylet,) = (one for one in first_run if one.name() == "raylet")
+        temp = raylet.environ()["HOME"]
+        assert until(lambda: worker_on(raylet.pid, "llama")).nice() == raylet.nice()
 
         # The signal of --signal, without waiting for Slurm's half-minute tick.
         warned_at = step(workspace)
         assert not workspace.checkpoints.ids()
         slurm.run("scancel", "--signal=TERM", job)
-        wait_for(lambda: slurm.job(job)["Restarts"] == "1")
+        until(lambda: slurm.job(job)["Restarts"] == "1")
         (run,) = workspace.checkpoints.ids()
         saved = workspace.checkpoints[run].path.read_bytes()
-        wait_for(lambda: output.read_text().count("Dashboard") == 2)
-        assert wait_for(lambda: step(workspace)) > warned_at
+        until(lambda: output.read_text().count("Dashboard") == 2)
+        assert until(lambda: step(workspace)) > warned_at
 
         second_run = processes(slurm, job)
         slurm.run("scancel", job)
         assert slurm.result(job)[::2] == ("CANCELLED", 1)
     assert workspace.checkpoints[run].path.read_bytes() != saved
-    _, alive = psutil.wait_procs(first_run | second_run, timeout=5)
-    assert all(one.status() == psutil.STATUS_ZOMBIE for one in alive)
+    assert until(lambda: have_ended(first_run | second_run))
     assert not Path(temp).exists()
     assert not list(folder.glob(".factory-job-*"))
     assert "Traceback" not in output.read_text()
 
 
+@pytest.mark.slow
 def test_a_launch_uses_both_nodes_of_a_job(can_run_slurm, workspace, tiny):
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         pytest.skip(
@@ -140,7 +144,7 @@ def test_a_launch_uses_both_nodes_of_a_job(can_run_slurm, workspace, tiny):
     with private_slurm(["127.0.0.2", "127.0.0.3"]) as slurm:
         job = slurm.submit(folder, ["--nodes=2"], "launch-pool", pool)
         # Each node has one CPU, and so one worker.
-        wait_for(lambda: sum(bool(one.live) for one in read_status(workspace).members) == 2)
+        until(lambda: sum(bool(one.live) for one in read_status(workspace).members) == 2)
         slurm.run("scancel", "--signal=TERM", job)
         assert slurm.result(job) == ("COMPLETED", 0, 1)
     assert [member.state for member in read_status(workspace).members] == ["done", "done"]

@@ -5,6 +5,8 @@ import pytest
 from multilora import fused
 from tests.kernel_checks import compile_for, interpret, spilled_bytes
 
+pytestmark = pytest.mark.slow
+
 SHARED_MEMORY_LIMIT = 99 * 1024  # The least among Ampere, Ada and Hopper cards.
 
 

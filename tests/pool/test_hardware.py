@@ -68,11 +68,13 @@ def test_a_cluster_without_workers_is_refused():
         Hardware([])
 
 
+@pytest.mark.slow
 def test_the_paper_s_pool_is_refused_on_a_cpu_with_what_would_work(tmp_path):
     error = refusal(tmp_path)
     assert all(part in error for part in ("no GPU", "algonauts-small", "small-text"))
 
 
+@pytest.mark.slow
 def test_a_pool_that_outgrows_the_disk_is_refused_with_what_would_work(tmp_path):
     backbone = yaml.safe_load((CONFIGS / "backbones" / "gpt2.yaml").read_text())
     backbone["size"]["hidden"] = 10**12

@@ -3,6 +3,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import simulated_study
 
 SCRIPT = """
@@ -44,6 +46,7 @@ with on_workers(Workspace.open(root), []) as map_indices:
 """
 
 
+@pytest.mark.slow
 def test_each_worker_keeps_one_gpu_and_its_process_from_map_to_map(tmp_path):
     workspace = simulated_study(tmp_path, rows=20, validation_episodes=1)
     pretend = {"RAY_ADDRESS": "", "RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": 2, "GPU": 2})}

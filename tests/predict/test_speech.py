@@ -52,6 +52,7 @@ def hear(samples, whisper, tmp_path, language=None):
         return transcribe_speech(media, whisper, language)
 
 
+@pytest.mark.slow
 def test_speech_is_timed_alike_wherever_it_falls_among_the_windows(whisper, speech, tmp_path):
     heard = hear(np.concatenate([speech, np.zeros(10 * 16_000), speech]), whisper, tmp_path)
     words = ["".join(filter(str.isalpha, word.lower())) for word in heard.words]
@@ -62,6 +63,7 @@ def test_speech_is_timed_alike_wherever_it_falls_among_the_windows(whisper, spee
         np.testing.assert_allclose(found_s, [end_s, 23 + end_s], atol=0.6)
 
 
+@pytest.mark.slow
 def test_a_loop_is_left_out_and_the_speech_after_it_is_kept(whisper, speech, tmp_path, monkeypatch):
     kind = transformers.WhisperForConditionalGeneration
     generate, nines = kind.generate, torch.tensor([[24, 12] * 24])  # 9-9-9-
@@ -77,6 +79,7 @@ def test_a_loop_is_left_out_and_the_speech_after_it_is_kept(whisper, speech, tmp
 
 
 @pytest.mark.parametrize("kind", ["tone", "music"])
+@pytest.mark.slow
 def test_no_word_is_made_up(whisper, tmp_path, kind):
     sounds = {
         "tone": 0.3 * np.sin(2 * np.pi * 440 * np.arange(80_000) / 16_000),
@@ -85,6 +88,7 @@ def test_no_word_is_made_up(whisper, tmp_path, kind):
     assert hear(sounds[kind], whisper, tmp_path).words == ()
 
 
+@pytest.mark.slow
 def test_the_saved_words_give_the_same_prediction(lab, whisper, speech, tmp_path, capsys):
     clip = write_sound(tmp_path / "clip.wav", speech[:80_000])
     shared = "predict", clip, "--workspace", lab.workspace.root, "--member", lab.names["lora"]
@@ -98,6 +102,7 @@ def test_the_saved_words_give_the_same_prediction(lab, whisper, speech, tmp_path
     np.testing.assert_array_equal(*(np.load(tmp_path / f"{n}.npz")["group"] for n in "ab"))
 
 
+@pytest.mark.slow
 def test_a_wrong_model_or_language_is_named(whisper, tiny, tmp_path):
     with pytest.raises(InputError, match="no language elvish"):
         hear(melody(1), whisper, tmp_path, "elvish")

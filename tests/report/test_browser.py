@@ -5,6 +5,8 @@ import pytest
 
 from tests.report.pools import BACKBONES, PARCELS, SUBJECTS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def opened(hostile, tmp_path_factory):

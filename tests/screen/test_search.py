@@ -198,6 +198,7 @@ def test_only_the_search_s_own_untouched_pool_file_is_overwritten(screen, tmp_pa
     assert out.read_text() != edited
 
 
+@pytest.mark.slow
 def test_the_command_stops_on_a_signal_and_resumes_on_ray(tiny, tmp_path):
     workspace = simulated_study(tmp_path, **SMALL)
     recipe = {"backbone": f"hf:{tiny().model}", "width": 8, "epochs": 6}

@@ -21,6 +21,8 @@ from tests.commands import factory
 from tests.support import member, results, simulated_study, write_yaml
 from tests.two_ranks import CPU, train
 
+pytestmark = pytest.mark.slow
+
 KEYS = {"width": 8, "tap_layer": 2}
 FULL = KEYS | {"adapter": "full", "learning_rate": 0.001, "tap_layer": 3}
 
