@@ -140,7 +140,9 @@ class Forecast:
     def _groups(self, job: int) -> tuple[Hashable, ...]:
         """Return the groups whose pace tells of this job's, from the widest to the job itself."""
         own = self._jobs[job]
-        return "all", (own.is_pack, own.is_pack and own.members[0].is_frozen), job
+        if own.is_pack and own.members[0].is_frozen:
+            return "all", "frozen packs", job
+        return "all", "passes", "adapted packs" if own.is_pack else "starts", job
 
     def _whole_s(self, job: int) -> float:
         """Return the job's time from start to end, or its cost while no pace is known."""
@@ -148,8 +150,9 @@ class Forecast:
         for part, cost in self._costs[job].items():  # Towers not yet timed take the rest's pace.
             for group in self._groups(job):
                 # A group's measurements are averaged with the wider group's pace, which counts as
-                # much as `prior` units of cost.
-                prior = 0.0 if group == "all" else _TRUSTED_SHARE * cost
+                # much as `prior` units of cost. Frozen packs only read stored states, so their pace
+                # is forgotten as soon as passes of the backbone have been timed.
+                prior = 0.0 if group in ("all", "passes") else _TRUSTED_SHARE * cost
                 worked, worked_s = self._worked[group, part], self._worked_s[group, part]
                 if worked and worked_s:
                     pace = (worked_s + pace * prior) / (worked + prior)

@@ -233,13 +233,13 @@ class Pack:
         if activity.phase != "head":
             key = member.run_id if activity.phase == "epoch" else member.id
             self._shares[key] = activity.step / max(activity.steps, 1)
-        if activity.phase != "epoch" and (key := self._sweeps.get(member.run_id)):
+        if activity.phase != "epoch" and (sweep := self._sweeps.get(member.run_id)):
             # The first epoch of the heads takes the training windows through the backbone.
             passed = activity.step
             if activity.phase == "head":
                 passed = min(passed, len(self._data.training_windows))
             share = passed / len(self._data.every_window)
-            self._shares[key] = max(self._shares.get(key, 0.0), share)
+            self._shares[sweep] = max(self._shares.get(sweep, 0.0), share)
 
     def _run_of(self, member: Member) -> _Epoch:
         run_id, checkpoints = member.run_id, self._workspace.checkpoints

@@ -67,7 +67,7 @@ def test_a_quick_frozen_pack_does_not_set_the_pace_of_adapters():
     forecast.progressed(0, 1.0, 0.0, Spent(working_s=0.2))
     forecast.ended(0)
     forecast.progressed(1, 0.25, 0.0, Spent(working_s=25))
-    assert forecast.time_left_s(workers=1) == pytest.approx(75, rel=0.1)
+    assert forecast.time_left_s(workers=1) == pytest.approx(75)
 
 
 def test_the_time_left_falls_during_a_step_but_not_while_a_job_hangs():
