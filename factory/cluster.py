@@ -220,11 +220,13 @@ def set_up_home(home: Path) -> dict[str, str]:
 
 def _from_real_home() -> dict[str, str]:
     """Workers inherit the private home, but should find models and packages in the user's."""
+    cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     defaults = {
-        "XDG_CACHE_HOME": "~/.cache",
+        "XDG_CACHE_HOME": cache,
         "TRITON_HOME": "~",
+        "TORCHINDUCTOR_CACHE_DIR": cache + "/torchinductor",  # It would be in the private TMPDIR.
         "PYTHONUSERBASE": site.getuserbase(),
-        "HF_HOME": os.environ.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface",
+        "HF_HOME": cache + "/huggingface",
     }
     return {
         name: str(Path(os.environ.get(name, path)).expanduser()) for name, path in defaults.items()
