@@ -1,9 +1,13 @@
 """How work that falls into independent items is run. `factory.cluster.on_ray` is the other way."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
+from threadpoolctl import ThreadpoolController, threadpool_limits
 
 from factory.bars import with_progress
 
@@ -13,15 +17,39 @@ MapIndices = Callable[[str, Callable[[int], Result], int], Iterable[tuple[int, R
 Executor = Callable[[], AbstractContextManager[MapIndices]]
 
 WORTH_A_CLUSTER_S = 30  # of one core: starting Ray and its workers takes about half of that
+_MOST_THREADS = 4  # Each thread holds an item's arrays, and more would wait for Python's lock.
 
 
 def in_this_process() -> AbstractContextManager[MapIndices]:
-    def map_indices(
-        name: str, function: Callable[[int], Result], count: int
-    ) -> Iterable[tuple[int, Result]]:
-        return followed(name, enumerate(map(function, range(count))), count)
+    return nullcontext(partial(_map_with, map))
 
-    return nullcontext(map_indices)
+
+@contextmanager
+def in_threads() -> Iterator[MapIndices]:
+    """Run several items at once in this process, each with one BLAS thread as on Ray.
+
+    These threads never wait for each other, as BLAS threads do, so a busy machine slows them only
+    by the time that it takes from them.
+    """
+    threads = ThreadPoolExecutor(thread_count())
+    with threadpool_limits(1, user_api="blas"):
+        try:
+            yield partial(_map_with, threads.map)
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+
+def thread_count() -> int:
+    """Return how many threads `in_threads` uses. Like BLAS, it obeys OMP_NUM_THREADS."""
+    libraries = ThreadpoolController().select(user_api="blas").info()
+    allowed = min((library["num_threads"] for library in libraries), default=os.cpu_count() or 1)
+    return min(allowed, _MOST_THREADS)
+
+
+def _map_with(
+    mapper: Callable[..., Iterable[Result]], name: str, function: Callable[[int], Result], count: int
+) -> Iterable[tuple[int, Result]]:
+    return followed(name, enumerate(mapper(function, range(count))), count)
 
 
 def followed[T](name: str, items: Iterable[T], count: int) -> Iterable[T]:

@@ -3,7 +3,7 @@
 import operator
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, reduce
 from pathlib import Path
 
@@ -26,6 +26,9 @@ from factory.workspace import Workspace
 _MOMENT_BYTES = 2**24  # of a block
 _TASKS = 64  # at most: each sends back a sum as large as one parcel's moments
 _LEAST_BLOCKS = 4
+# A task opens every member, and cannot compute until its first block is read. So it takes several
+# blocks, provided that this leaves enough tasks to share out.
+_BLOCKS_PER_TASK, _LEAST_TASKS = 4, 8
 _SAMPLE_UNITS, _LEAST_UNITS = 1024, 16
 
 
@@ -61,7 +64,9 @@ class Blocks:
     @cached_property
     def tasks(self) -> list[list[slice]]:
         """Runs of blocks."""
-        return [self.slices[own] for own in cut(len(self.slices), -(-len(self.slices) // _TASKS))]
+        count = len(self.slices)
+        size = max(-(-count // _TASKS), min(_BLOCKS_PER_TASK, count // _LEAST_TASKS))
+        return [self.slices[run] for run in cut(count, size)]
 
     def entry(self, name: str) -> Entry:
         return self.workspace.ensemble_work[f"{self.key}-{name}"]
@@ -84,8 +89,7 @@ class Blocks:
         return vars(reduce(operator.add, self._read(self.tasks[task])))
 
     def moments(self, block: slice) -> Moments:
-        arrays = self._block(block).arrays("moments/")
-        return Moments(**arrays | {"xx": arrays["xx"].take(_triangle(len(self.members))[1], -1)})
+        return self._unpacked(self._packed(block))
 
     def gains(self, block: slice) -> np.ndarray:
         """What the members' z-scores were multiplied by: (subjects, parcels, members)."""
@@ -105,8 +109,17 @@ class Blocks:
         parts = []
         for block in self.slices:
             if len(inside := parcels[(block.start <= parcels) & (parcels < block.stop)]):
-                parts.append(self.moments(block).parcels(inside - block.start))
-        return Moments.join(parts)
+                parts.append(self._packed(block).parcels(inside - block.start))
+        packed = Moments.join(parts)
+        parts.clear()  # This frees their memory before the larger array is made.
+        return self._unpacked(packed)
+
+    def _packed(self, block: slice) -> Moments:
+        """Return a block's moments as stored, with only the lower triangles in `xx`."""
+        return Moments(**self._block(block).arrays("moments/"))
+
+    def _unpacked(self, packed: Moments) -> Moments:
+        return replace(packed, xx=packed.xx.take(_triangle(len(self.members))[1], axis=-1))
 
     def _block(self, block: slice) -> Entry:
         return self.entry(f"moments-{block.start}")

@@ -85,6 +85,8 @@ class Moments:
 
     def over(self, cells: np.ndarray) -> Self:
         """Summed over the cells in a mask, which leaves no axis for cells."""
+        if cells.sum() == 1:  # A fold of whole episodes is one cell, and needs no copy.
+            return type(self)(*(sums[cells.argmax()] for sums in vars(self).values()))
         return type(self)(
             *(np.tensordot(cells.astype(sums.dtype), sums, 1) for sums in vars(self).values())
         )
@@ -103,8 +105,9 @@ class Moments:
 
     def covariance(self, cells: np.ndarray) -> Covariance:
         target, rows = self.target(cells)
-        gram = np.tensordot(cells.astype(self.xx.dtype), self.xx, 1)
-        gram *= reciprocal(rows).astype(gram.dtype)[..., None, None]
+        shares = (reciprocal(rows)[..., None, None] * cells).astype(self.xx.dtype)
+        by_cell = np.moveaxis(self.xx.reshape(*self.xx.shape[:-2], -1), 0, -2)
+        gram = (shares @ by_cell).reshape(self.xx.shape[1:])
         return Covariance(gram, target, rows)
 
 
@@ -112,6 +115,8 @@ def score(parts: Sequence[tuple[Moments, np.ndarray]]) -> np.ndarray:
     """Pearson r on the rows of all parts together, each predicted with its own weights.
 
     Each part has been summed over its cells. r is NaN where the responses do not vary.
+    Weights are (subjects, parcels, ..., members). If they have a further leading axis, for
+    several candidates, then so does r.
     """
     per_row = reciprocal(np.sum([own.rows for own, _ in parts], axis=0))
 
@@ -121,7 +126,7 @@ def score(parts: Sequence[tuple[Moments, np.ndarray]]) -> np.ndarray:
     y, yy = mean([own.y for own, _ in parts]), mean([own.yy for own, _ in parts])
     p = mean([np.vecdot(own.x, weights) for own, weights in parts])
     py = mean([np.vecdot(own.xy, weights) for own, weights in parts])
-    pp = mean([np.vecdot(times(own.xx, weights), weights) for own, weights in parts])
+    pp = mean([_quadratic_form(own.xx, weights) for own, weights in parts])
     y_scale = _inverse_sd(yy - y**2)
     r = (py - p * y) * y_scale * reciprocal(np.sqrt(np.maximum(pp - p**2, 0)))
     return np.where(y_scale > 0, r, np.nan)
@@ -130,12 +135,22 @@ def score(parts: Sequence[tuple[Moments, np.ndarray]]) -> np.ndarray:
 def subject_mean(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
     """(subjects, ...) to (1, ...). The mask `counted` has some or all of the leading axes."""
     share = (counted / np.maximum(counted.sum(axis=0), 1)).astype(values.dtype)
-    return (values.T * share.T).T.sum(axis=0, keepdims=True)
+    share = np.expand_dims(share, tuple(range(share.ndim, values.ndim)))
+    return np.einsum("s...,s...->...", share, values)[None]
 
 
 def times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """(..., m, n) by (..., n), in the matrices' own precision: they are too large to convert."""
     return (matrices @ vectors.astype(matrices.dtype)[..., None])[..., 0]
+
+
+def _quadratic_form(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Return vᵀ M v, for M (..., n, n) and for v (..., n) or (candidates, ..., n)."""
+    if vectors.ndim < matrices.ndim:
+        return np.vecdot(times(matrices, vectors), vectors)
+    # Reading the matrices takes most of the time, so one product serves all the candidates.
+    rows = np.moveaxis(vectors, 0, -2).astype(matrices.dtype, order="C")
+    return np.vecdot(np.moveaxis(rows @ matrices, -2, 0), vectors)
 
 
 def _pairs(matrices: np.ndarray, index: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ So neither the choice of members nor their weights need shrinking again.
 import numpy as np
 
 from factory.ensemble.moments import Covariance, times
-from factory.ensemble.weights import solve_ridge
+from factory.ensemble.ridge_path import solve_ridge
 from factory.scoring import mean_score
 
 _RIDGE = 1e-4  # keeps duplicate and constant members solvable

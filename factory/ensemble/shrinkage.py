@@ -1,8 +1,9 @@
 """Choose the strength of each move on inner folds."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
+from itertools import batched
 
 import numpy as np
 
@@ -16,6 +17,7 @@ STANDARD_ERRORS = 2.0
 # A few short folds often agree by chance, so a gain in r must also exceed this over their rows.
 LEAST_GAIN_TIMES_ROWS = 1.0
 _PAST_THE_PEAK = 1e-3  # a fall in r, after which stronger moves are not tried
+_STRENGTHS_AT_ONCE = 4
 
 
 def choose_strengths(sample: Moments, pooled: Pooled, folds: Folds, held: Held) -> Strengths:
@@ -54,13 +56,14 @@ class _InnerFolds:
             is_tried = place in allowed and not repeats
             chosen.append(self._surest(moves, kind.STRENGTHS) if is_tried else 0)
             weights = [move.weights(chosen[-1]) for move in moves]
-        return float(np.mean(self._scores(weights))), tuple(chosen)
+        r = [mean_score(score([part])) for part in zip(self._scored, weights, strict=True)]
+        return float(np.mean(r)), tuple(chosen)
 
     def _surest(self, moves: Sequence[Tilt | Regression], strengths: Sequence[float]) -> float:
         """Zero unless some gain is sure, and then the best with one standard error taken off."""
         r = np.empty((0, len(moves)))
-        for strength in strengths:
-            r = np.vstack([r, self._scores([move.weights(strength) for move in moves])])
+        for by_fold in self._scores(moves, strengths):
+            r = np.vstack([r, by_fold])
             if r[-1].mean() < r.mean(axis=1).max() - _PAST_THE_PEAK:
                 break
         gains = r - r[0]
@@ -69,5 +72,13 @@ class _InnerFolds:
         is_sure = (gain - STANDARD_ERRORS * error).max() * rows > LEAST_GAIN_TIMES_ROWS
         return strengths[int((gain - error).argmax())] if is_sure else 0
 
-    def _scores(self, weights: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [mean_score(score([own])) for own in zip(self._scored, weights, strict=True)]
+    def _scores(
+        self, moves: Sequence[Tilt | Regression], strengths: Sequence[float]
+    ) -> Iterator[np.ndarray]:
+        """Yield each strength's r, (inner folds,). Scoring a few together costs little more."""
+        for batch in batched(strengths, _STRENGTHS_AT_ONCE):  # noqa: B911  The last may be short.
+            r = []
+            for move, part in zip(moves, self._scored, strict=True):
+                candidates = np.stack(np.broadcast_arrays(*map(move.weights, batch)))
+                r.append(mean_score(np.moveaxis(score([(part, candidates)]), 0, -1)))
+            yield from np.transpose(r)

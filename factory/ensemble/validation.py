@@ -6,7 +6,7 @@ import numpy as np
 
 from factory.ensemble.folds import Folds, Held
 from factory.ensemble.moments import Moments, score
-from factory.ensemble.weights import Combiner, unit_variance
+from factory.ensemble.weights import Combiner, unit_prediction
 
 
 class CrossValidation:
@@ -28,7 +28,7 @@ class CrossValidation:
 
         A fitted gain is low just where the held rows fit well, and would bias the score downward.
         """
-        return unit_variance(self.everything.gram, weights)
+        return unit_prediction(self.everything.gram, weights)[0]
 
     def score(self, weights: Sequence[np.ndarray]) -> np.ndarray:
         """r on all rows, each fold predicted with its own weights."""

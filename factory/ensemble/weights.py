@@ -14,6 +14,7 @@ from typing import Self
 import numpy as np
 
 from factory.ensemble.moments import Covariance, subject_mean, times
+from factory.ensemble.ridge_path import RidgePath
 from factory.scoring import reciprocal
 
 _CLEARLY = 4  # standard errors, which are too small for rows that are correlated in time
@@ -42,10 +43,15 @@ class Tilt:
     def __init__(
         self, level: Level, covariance: Covariance, prior: np.ndarray, start: np.ndarray
     ) -> None:
-        merit = self._merit(covariance, start)
-        if not level.by_subject:
-            merit = subject_mean(merit, covariance.variance > 0)
-        self._prior, self._behind = prior, merit.max(axis=-1, keepdims=True) - merit
+        self._level, self._covariance, self._prior, self._start = level, covariance, prior, start
+
+    @cached_property
+    def _behind(self) -> np.ndarray:
+        """How far each member's merit is below the best one."""
+        merit = self._merit(self._covariance, self._start)
+        if not self._level.by_subject:
+            merit = subject_mean(merit, self._covariance.variance > 0)
+        return merit.max(axis=-1, keepdims=True) - merit
 
     @staticmethod
     def _merit(covariance: Covariance, start: np.ndarray) -> np.ndarray:
@@ -53,6 +59,8 @@ class Tilt:
 
     def weights(self, strength: float) -> np.ndarray:
         """With the same total size as before."""
+        if not strength:
+            return self._prior
         tilted = self._prior * np.exp(-np.minimum(strength * self._behind, _STEEPEST_TILT))
         return _shares(tilted) * np.abs(self._prior).sum(axis=-1, keepdims=True)
 
@@ -67,7 +75,7 @@ class Consensus(Tilt):
 
     @staticmethod
     def _merit(covariance: Covariance, start: np.ndarray) -> np.ndarray:
-        overlap = times(covariance.gram, unit_variance(covariance.gram, start)) * np.sign(start)
+        overlap = unit_prediction(covariance.gram, start)[1] * np.sign(start)
         r = np.clip(overlap * reciprocal(np.sqrt(covariance.variance)), 0.03, 0.995)
         return np.log(r / (1 - r**2))
 
@@ -84,23 +92,21 @@ class Regression:
         self, level: Level, covariance: Covariance, prior: np.ndarray, start: np.ndarray
     ) -> None:
         self._level, self._covariance, self._prior, self._start = level, covariance, prior, start
-        self._direction = unit_variance(covariance.gram, prior * (covariance.variance > 0))
-        self._overlap = times(covariance.gram, self._direction)  # of members with that prediction
+        usable = prior * (covariance.variance > 0)
+        self._direction, self._overlap = unit_prediction(covariance.gram, usable)
         self._gain = np.vecdot(covariance.target, self._direction)[..., None]
 
     @cached_property
-    def _unexplained(self) -> tuple[Covariance, np.ndarray]:
-        """With each member's freedom. The prior's prediction is regressed out, unpenalised."""
+    def _unexplained(self) -> RidgePath:
+        """The ridge problem that remains once the prior's prediction is regressed out."""
         covariance, overlap = self._covariance, self._overlap
-        left = Covariance(
-            covariance.gram - overlap[..., None] * overlap[..., None, :],
-            covariance.target - self._gain * overlap,
-            covariance.rows,
-        )
+        gram = np.einsum("...i,...j->...ij", overlap, overlap)
+        np.subtract(covariance.gram, gram, out=gram)
+        left = Covariance(gram, covariance.target - self._gain * overlap, covariance.rows)
         freedom = np.abs(_shares(self._direction))
         if not self._level.by_subject:
             left, freedom = left.over_subjects(), subject_mean(freedom, covariance.rows > 0)
-        return left, freedom + _LEAST_FREEDOM * np.abs(self._start)
+        return RidgePath(left.gram, freedom + _LEAST_FREEDOM * np.abs(self._start), left.target)
 
     def weights(self, strength: float) -> np.ndarray:
         """Calibrated to z-scored responses."""
@@ -110,9 +116,7 @@ class Regression:
         gain = np.where(self._gain < -_CLEARLY * error, self._gain, np.maximum(self._gain, error))
         weights = self._direction * gain
         if strength:
-            left, freedom = self._unexplained
-            step = solve_ridge(left.gram, 1 / (strength * freedom), left.target)
-            step = step * (self._covariance.variance > 0)
+            step = self._unexplained.solve(strength) * (self._covariance.variance > 0)
             weights = weights + step - self._direction * np.vecdot(self._overlap, step)[..., None]
         return np.where((rows > 0) & weights.any(axis=-1, keepdims=True), weights, self._prior)
 
@@ -177,17 +181,15 @@ def uniform(pooled: Covariance) -> np.ndarray:
     return _shares(np.where(upside_down, -1, 1) / copies)
 
 
-def unit_variance(gram: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Rescale weights so that their prediction has variance one, or zero if it is constant."""
-    variance = np.maximum(np.vecdot(times(gram, weights), weights), 0)
-    return weights * reciprocal(np.sqrt(variance))[..., None]
+def unit_prediction(gram: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rescale weights so that their prediction has variance one, or zero if it is constant.
 
-
-def solve_ridge(gram: np.ndarray, penalties: np.ndarray | float, target: np.ndarray) -> np.ndarray:
-    """In float64. gram (..., members, members); penalties and target (..., members)"""
-    penalised = gram.astype(np.float64)
-    np.einsum("...ii->...i", penalised)[...] += penalties
-    return np.linalg.solve(penalised, target[..., None])[..., 0]
+    Return u = w / sqrt(wᵀ gram w), and gram u, which is each member's covariance with that
+    prediction. `gram` is (..., members, members), and the other arrays are (..., members).
+    """
+    overlap = times(gram, weights)
+    scale = reciprocal(np.sqrt(np.maximum(np.vecdot(overlap, weights), 0)))[..., None]
+    return weights * scale, (overlap * scale).astype(gram.dtype)
 
 
 def _shares(weights: np.ndarray) -> np.ndarray:
