@@ -47,7 +47,10 @@ def thread_count() -> int:
 
 
 def _map_with(
-    mapper: Callable[..., Iterable[Result]], name: str, function: Callable[[int], Result], count: int
+    mapper: Callable[..., Iterable[Result]],
+    name: str,
+    function: Callable[[int], Result],
+    count: int,
 ) -> Iterable[tuple[int, Result]]:
     return followed(name, enumerate(mapper(function, range(count))), count)
 

@@ -28,7 +28,7 @@ _TASKS = 64  # at most: each sends back a sum as large as one parcel's moments
 _LEAST_BLOCKS = 4
 # A task opens every member, and cannot compute until its first block is read. So it takes several
 # blocks, provided that this leaves enough tasks to share out.
-_BLOCKS_PER_TASK, _LEAST_TASKS = 4, 8
+_BLOCKS_PER_TASK, _LEAST_TASKS = 8, 8
 _SAMPLE_UNITS, _LEAST_UNITS = 1024, 16
 
 
@@ -95,11 +95,15 @@ class Blocks:
         """What the members' z-scores were multiplied by: (subjects, parcels, members)."""
         return self._block(block).lazy("gains")[:]
 
-    def spread(self, gram_values: int, units: int = _SAMPLE_UNITS) -> np.ndarray:
-        """Evenly spaced, scored parcels, within these limits. A unit is a subject's parcel."""
+    def sample_size(self, gram_values: int, units: int = _SAMPLE_UNITS) -> int:
+        """Return how many parcels fit within these limits. A unit is one subject's parcel."""
         subjects = len(self.study.subjects)
         most = min(gram_values // self.gram_values, units // subjects)
-        count = max(most, _LEAST_UNITS // subjects, 2)
+        return max(most, _LEAST_UNITS // subjects, 2)
+
+    def spread(self, gram_values: int, units: int = _SAMPLE_UNITS) -> np.ndarray:
+        """Return evenly spaced, scored parcels, as many as `sample_size` allows."""
+        count = self.sample_size(gram_values, units)
         yy = np.concatenate([self._block(own).lazy("moments/yy")[:] for own in self.slices], axis=2)
         scored = np.flatnonzero(yy.any(axis=(0, 1)))
         return np.unique(scored[((np.arange(count) + 0.5) * len(scored) / count).astype(int)])
@@ -134,7 +138,7 @@ class Blocks:
         products = Products(len(entries), self.study.subject_rows(split), self.folds)
         for block, z in zip(blocks, read_blocks(entries, split, blocks), strict=True):
             own = slice(block.start - parcels.start, block.stop - parcels.start)
-            moments = products.of(z, recorded[own]).scaled(gains[:, own])
+            moments = products.of(z, gains[:, own], recorded[own])
             triangle = moments.xx.reshape(*moments.rows.shape, -1).take(_triangle(len(z))[0], -1)
             arrays = {f"moments/{name}": sums for name, sums in vars(moments).items()}
             self._block(block).write({}, arrays | {"moments/xx": triangle, "gains": gains[:, own]})

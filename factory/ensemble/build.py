@@ -7,14 +7,14 @@ import numpy as np
 
 from factory.cluster import executor_for
 from factory.ensemble.blocks import Blocks
-from factory.ensemble.fit import Fit, fit_pool
+from factory.ensemble.fit import TUNING_GRAM_VALUES, Fit, fit_pool
 from factory.ensemble.folds import FOLDS, make_folds
 from factory.ensemble.gaps import find_gaps
 from factory.ensemble.narrowing import narrow, select_members
 from factory.ensemble.stored import Ensemble
 from factory.ensemble.summary import Summary, summarize
 from factory.errors import InputError
-from factory.executors import Executor
+from factory.executors import Executor, in_this_process, in_threads, thread_count
 from factory.predictions import StoredMember, stored_members
 from factory.study.model import VALIDATION, Study
 from factory.workspace import Workspace
@@ -34,7 +34,7 @@ def build_ensemble(
     members = [one for one in stored_members(workspace) if one.recipe or with_added]
     _check(workspace, study, members, select, folds)
     blocks = Blocks(workspace, study, members, make_folds(study, folds))
-    executor = executor or executor_for(_seconds(blocks))
+    executor = executor or _choose_executor(blocks)
     with workspace.ensembling(), executor() as map_tasks:
         if Fit.is_stored(blocks):
             fit = Fit.load(blocks)
@@ -94,14 +94,24 @@ def _with_gaps(study: Study, members: Sequence[StoredMember]) -> list[str]:
     return sorted({gap.split for gap in find_gaps(study, members)} & predicted - {VALIDATION})
 
 
-def _seconds(blocks: Blocks) -> float:
-    """Roughly, what is left to do on one core."""
-    gram_values = blocks.study.parcels * blocks.gram_values
-    narrowing_s = 2e-8 * gram_values * (1 + 5 * len(_with_gaps(blocks.study, blocks.members)))
+def _choose_executor(blocks: Blocks) -> Executor:
+    """Use Ray Data unless there is no cluster and this process's threads would soon be done."""
+    executor = executor_for(_cpu_seconds(blocks) / thread_count())
+    return in_threads if executor is in_this_process else executor
+
+
+def _cpu_seconds(blocks: Blocks) -> float:
+    """Estimate the processor time that is still needed, from rates measured on an AMD EPYC."""
+    members, parcels = len(blocks.members), blocks.study.parcels
+    gram_values = parcels * blocks.gram_values
+    narrowing_s = 1e-8 * gram_values * (1 + 5 * len(_with_gaps(blocks.study, blocks.members)))
     if Fit.is_stored(blocks):
         return narrowing_s
-    predictions = blocks.study.parcels * len(blocks.members) * len(blocks.folds.cell)
-    return narrowing_s + 3e-9 * predictions + 2e-6 * gram_values
+    predictions = parcels * members * len(blocks.folds.cell)
+    reading_s = predictions * (2e-9 + 1.3e-11 * members)
+    tuning_s = 2e-6 * blocks.gram_values * min(parcels, blocks.sample_size(TUNING_GRAM_VALUES))
+    solving_s = 6e-8 * gram_values + 2e-4 * parcels * len(blocks.study.subjects)
+    return narrowing_s + reading_s + tuning_s + solving_s
 
 
 def _require_unchanged(workspace: Workspace, members: Sequence[StoredMember]) -> None:

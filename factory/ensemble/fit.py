@@ -19,7 +19,7 @@ from factory.ensemble.weights import Combiner
 from factory.executors import MapIndices, Result, gather, join
 from factory.scoring import mean_score
 
-_TUNING_GRAM_VALUES = 2**23  # Each strength that is tried costs a solve for each of these.
+TUNING_GRAM_VALUES = 2**23  # The parcels that choose the strengths have this many, in each cell.
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def outer_held(folds: Folds) -> list[Held]:
 
 
 def _choose(blocks: Blocks, index: int) -> Result:
-    folds, sample = blocks.folds, blocks.sample(blocks.spread(_TUNING_GRAM_VALUES))
+    folds, sample = blocks.folds, blocks.sample(blocks.spread(TUNING_GRAM_VALUES))
     held, pooled = outer_held(folds)[index], Pooled(**blocks.entry("pooled").arrays())
     best_member = mean_score(pooled.covariance(folds, held).member_r).argmax()
     strengths = np.array(choose_strengths(sample, pooled, folds, held), float)

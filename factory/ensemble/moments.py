@@ -1,7 +1,7 @@
 """Sums over validation rows, from which every weight and score follows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -77,11 +77,6 @@ class Moments:
             xy=self.xy[..., index],
             xx=_pairs(self.xx, index),
         )
-
-    def scaled(self, gains: np.ndarray) -> Self:
-        """As if each member had been multiplied by its gain, (subjects, parcels, members)."""
-        pairs = (gains[..., None] * gains[..., None, :]).astype(self.xx.dtype)
-        return replace(self, x=self.x * gains, xy=self.xy * gains, xx=self.xx * pairs)
 
     def over(self, cells: np.ndarray) -> Self:
         """Summed over the cells in a mask, which leaves no axis for cells."""

@@ -11,6 +11,7 @@ from factory.ensemble.moments import Moments
 from factory.ensemble.reading import cut, widen
 
 _CACHE_VALUES = 2**19  # Small pools go several parcels at a time, as far as the cache holds.
+_BLAS_TILE = 8  # A Gram product is fastest if its size is a multiple of this.
 
 
 class Products:
@@ -21,34 +22,46 @@ class Products:
             edges = rows.start + np.flatnonzero(np.diff(folds.cell[rows], prepend=-1, append=-1))
             for start, stop in pairwise(edges):
                 self._runs[folds.cell[start], subject].append(slice(start, stop))
+        self._size = -(-(members + 2) // _BLAS_TILE) * _BLAS_TILE
         longest = max(map(_length, self._runs.values()))
-        self._buffer = np.empty(max(_CACHE_VALUES, (members + 2) * longest), np.float32)
+        self._buffer = np.empty(max(_CACHE_VALUES, self._size * longest), np.float32)
 
-    def of(self, z: np.ndarray, responses: np.ndarray) -> Moments:
-        """z (members, parcels, rows) float16; responses (parcels, rows), NaN where masked"""
-        size, parcels = len(z) + 2, len(responses)
+    def of(self, z: np.ndarray, gains: np.ndarray, responses: np.ndarray) -> Moments:
+        """Return the moments of the responses and of the members' z-scores times their gains.
+
+        `z` is (members, parcels, rows) in float16, and `gains` is (subjects, parcels, members).
+        `responses` is (parcels, rows), with NaN where a row is masked.
+        """
+        members, size, parcels = len(z), self._size, len(responses)
         products = np.zeros((*self._shape, parcels, size, size), np.float32)
-        for place, runs in self._runs.items():
+        for (cell, subject), runs in self._runs.items():
             for own in cut(parcels, len(self._buffer) // (size * _length(runs))):
-                x = self._gather(z[:, own], responses[own], runs)
-                np.matmul(x, x.mT, out=products[place][own])
-        with_y, with_ones = products[..., -2, :].astype(float), products[..., -1, :].astype(float)
+                x = self._gather(z[:, own], gains[subject, own], responses[own], runs)
+                np.matmul(x, x.mT, out=products[cell, subject, own])
+        with_y, with_ones = (products[..., row, :].astype(float) for row in (members, -1))
         return Moments(
             rows=with_ones[..., -1],
-            y=with_ones[..., -2],
-            yy=with_y[..., -2],
-            x=with_ones[..., :-2],
-            xy=with_y[..., :-2],
-            xx=products[..., :-2, :-2],
+            y=with_ones[..., members],
+            yy=with_y[..., members],
+            x=with_ones[..., :members],
+            xy=with_y[..., :members],
+            xx=products[..., :members, :members],
         )
 
-    def _gather(self, z: np.ndarray, responses: np.ndarray, runs: list[slice]) -> np.ndarray:
-        """(parcels, members + 2, rows). With responses and ones below, one product has it all."""
-        shape = len(responses), len(z) + 2, _length(runs)
+    def _gather(
+        self, z: np.ndarray, gains: np.ndarray, responses: np.ndarray, runs: list[slice]
+    ) -> np.ndarray:
+        """Stack the members, the responses and rows of ones, as (parcels, size, rows).
+
+        The Gram product of this stack holds every moment. Masked rows are zero throughout.
+        """
+        members, shape = len(z), (len(responses), self._size, _length(runs))
         x = self._buffer[: np.prod(shape)].reshape(shape)
-        widen(np.concatenate([z[..., run] for run in runs], axis=-1).swapaxes(0, 1), x[:, :-2])
-        x[:, -2], x[:, -1] = np.concatenate([responses[:, run] for run in runs], axis=-1), 1
-        x.mT[np.isnan(x[:, -2])] = 0
+        halves = np.concatenate([z[..., run] for run in runs], axis=-1)
+        widen(halves.swapaxes(0, 1), x[:, :members], gains[..., None])
+        x[:, members] = np.concatenate([responses[:, run] for run in runs], axis=-1)
+        x[:, members + 1 :] = 1
+        x.mT[np.isnan(x[:, members])] = 0
         return x
 
 

@@ -38,12 +38,15 @@ def read_blocks(
             yield buffers[index % 2, :, : block.stop - block.start]
 
 
-def widen(halves: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """Finite float16 into float32, exactly. NumPy's own cast takes four times as long."""
+def widen(halves: np.ndarray, out: np.ndarray, gains: np.ndarray | float = 1.0) -> np.ndarray:
+    """Write finite float16 values, times gains below 2¹⁶, into the float32 array `out`.
+
+    The conversion is exact. NumPy's own cast takes four times as long.
+    """
     bits = out.view(np.int32)
     np.left_shift(halves.view(np.int16), 13, out=bits, dtype=np.int32)
     bits &= ~0x70000000  # where the sign was repeated
-    out *= np.float32(2.0**112)  # the difference between the exponents' biases
+    out *= np.asarray(gains * 2.0**112, np.float32)  # The exponents' biases differ by 112.
     return out
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from factory.ensemble.moments import times
 from factory.scoring import reciprocal
 
-_TOLERANCE = 1e-7  # The Gram matrices are float32, so a smaller relative residual means nothing.
+_TOLERANCE = 1e-6  # for the relative residual, and about the rounding error of a float32 product
 _MEMBERS_PER_STEP = 4  # A direct solve costs about one Lanczos step for every four members.
 _LEAST_MEMBERS = 48  # In a smaller pool, a direct solve costs less than a typical iteration.
 

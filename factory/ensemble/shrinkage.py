@@ -3,7 +3,6 @@
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
-from itertools import batched
 
 import numpy as np
 
@@ -17,7 +16,7 @@ STANDARD_ERRORS = 2.0
 # A few short folds often agree by chance, so a gain in r must also exceed this over their rows.
 LEAST_GAIN_TIMES_ROWS = 1.0
 _PAST_THE_PEAK = 1e-3  # a fall in r, after which stronger moves are not tried
-_STRENGTHS_AT_ONCE = 4
+_COSTLY_STRENGTH = 1e3  # From this strength on, a regression takes many steps to solve.
 
 
 def choose_strengths(sample: Moments, pooled: Pooled, folds: Folds, held: Held) -> Strengths:
@@ -75,8 +74,13 @@ class _InnerFolds:
     def _scores(
         self, moves: Sequence[Tilt | Regression], strengths: Sequence[float]
     ) -> Iterator[np.ndarray]:
-        """Yield each strength's r, (inner folds,). Scoring a few together costs little more."""
-        for batch in batched(strengths, _STRENGTHS_AT_ONCE):  # noqa: B911  The last may be short.
+        """Yield each strength's r, (inner folds,).
+
+        The cheap strengths are scored together, which reads each Gram matrix once. The costly ones
+        come one at a time, because the search may stop before it needs them.
+        """
+        cheap = [strength for strength in strengths if strength < _COSTLY_STRENGTH]
+        for batch in [cheap, *([strength] for strength in strengths[len(cheap) :])]:
             r = []
             for move, part in zip(moves, self._scored, strict=True):
                 candidates = np.stack(np.broadcast_arrays(*map(move.weights, batch)))

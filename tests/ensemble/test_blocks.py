@@ -43,7 +43,7 @@ def test_the_size_of_blocks_and_tasks_changes_nothing(tmp_path, pool, monkeypatc
 
 def test_a_small_sample_of_parcels_skips_those_without_responses(tmp_path, pool, monkeypatch):
     monkeypatch.setattr(blocks, "_LEAST_UNITS", 1)
-    monkeypatch.setattr(fit, "_TUNING_GRAM_VALUES", 1)
+    monkeypatch.setattr(fit, "TUNING_GRAM_VALUES", 1)
     pool[0][..., ::2] = 1.0
     summary = ensemble_here(pool_workspace(tmp_path, *pool))
     assert summary.out_of_fold_r > summary.uniform_r + 0.03
