@@ -1,15 +1,14 @@
 """How work that falls into independent items is run. `factory.cluster.on_ray` is the other way."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
-from threadpoolctl import ThreadpoolController, threadpool_limits
 
 from factory.bars import with_progress
+from factory.threads import one_blas_thread, usable_cores
 
 Result = dict[str, np.ndarray]
 # From a name, a function of an item's number and the count, to (number, result) in any order.
@@ -32,7 +31,7 @@ def in_threads() -> Iterator[MapIndices]:
     by the time that it takes from them.
     """
     threads = ThreadPoolExecutor(thread_count())
-    with threadpool_limits(1, user_api="blas"):
+    with one_blas_thread():
         try:
             yield partial(_map_with, threads.map)
         finally:
@@ -40,10 +39,8 @@ def in_threads() -> Iterator[MapIndices]:
 
 
 def thread_count() -> int:
-    """Return how many threads `in_threads` uses. Like BLAS, it obeys OMP_NUM_THREADS."""
-    libraries = ThreadpoolController().select(user_api="blas").info()
-    allowed = min((library["num_threads"] for library in libraries), default=os.cpu_count() or 1)
-    return min(allowed, _MOST_THREADS)
+    """Return how many threads `in_threads` uses."""
+    return min(usable_cores(), _MOST_THREADS)
 
 
 def _map_with(

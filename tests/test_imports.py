@@ -27,7 +27,7 @@ LAYERS = """
     workspace
     entries
     atomic devices executors files ranks
-    bars errors recipe scoring signals
+    bars errors recipe scoring signals threads
 """
 DEPTH = {name: depth for depth, line in enumerate(LAYERS.split("\n")) for name in line.split()}
 ONLY_IN = {

@@ -28,6 +28,7 @@ from factory.cli import (
 from factory.cli.command import add_common_options
 from factory.errors import InputError
 from factory.signals import handling, interrupt
+from factory.threads import limited_spinning
 
 
 def build_parser() -> ArgumentParser:
@@ -62,6 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Standard output is kept for the result, whatever a library prints.
         with (
+            limited_spinning(),
             redirect_stdout(sys.stderr),
             handling(interrupt, signal.SIGTERM),
             nullcontext() if arguments.narrates else Bar("Working"),

@@ -1,12 +1,19 @@
 """Reading a pool in blocks, and keeping the work."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from factory import cluster, executors
 from factory.ensemble import blocks, build, fit
+from factory.ensemble.folds import make_folds
 from factory.ensemble.reading import widen
 from factory.ensemble.stored import Ensemble
 from factory.errors import InputError
+from factory.executors import in_threads
+from factory.predictions import stored_members
+from factory.study.model import Study
 from tests.ensemble.pools import by_recording, pool_workspace, simulate_pool
 from tests.support import add_arrays, ensemble_here
 
@@ -39,6 +46,27 @@ def test_the_size_of_blocks_and_tasks_changes_nothing(tmp_path, pool, monkeypatc
         ensemble_here(workspace, select=2)
         weights.append(Ensemble.load(workspace).fold_weights)
     np.testing.assert_allclose(*weights, atol=1e-4)
+
+
+def test_threads_give_the_same_ensemble_as_one_task_at_a_time(tmp_path, pool, monkeypatch):
+    monkeypatch.setattr(executors, "usable_cores", lambda: 3)
+    serial, threaded = (pool_workspace(tmp_path / name, *pool) for name in ("serial", "threaded"))
+    ensemble_here(serial, select=2)
+    build.build_ensemble(threaded, select=2, executor=in_threads)
+    weights = [Ensemble.load(workspace).fold_weights for workspace in (serial, threaded)]
+    np.testing.assert_allclose(*weights, atol=1e-6)
+
+
+def test_only_large_work_and_work_on_a_cluster_go_to_ray(tmp_path, pool, monkeypatch):
+    workspace = pool_workspace(tmp_path, *pool)
+    study, members = Study.load(workspace), stored_members(workspace)
+    small = blocks.Blocks(workspace, study, members, make_folds(study, 5))
+    large = replace(small, members=members * 900)
+    monkeypatch.setattr(cluster, "has_cluster", lambda: False)
+    assert build._choose_executor(small) is in_threads
+    assert build._choose_executor(large) is cluster.on_ray
+    monkeypatch.setattr(cluster, "has_cluster", lambda: True)
+    assert build._choose_executor(small) is cluster.on_ray
 
 
 def test_a_small_sample_of_parcels_skips_those_without_responses(tmp_path, pool, monkeypatch):
