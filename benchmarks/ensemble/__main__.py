@@ -16,6 +16,7 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="TABLE", help="some of the tables")
     arguments = parser.parse_args()
     tables = {
+        "tenth": partial(speed.tenth_table, arguments.quick),
         "paper": partial(speed.paper_table, arguments.quick),
         "growth": partial(speed.growth_table, arguments.quick),
         **({} if arguments.quick else {"nodes": speed.nodes_table}),

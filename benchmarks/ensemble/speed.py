@@ -18,6 +18,7 @@ from benchmarks.measure import measure
 from tests.loopback import Loopback
 
 PAPER = Size(261, 23_424, 1000)
+TENTH = replace(PAPER, parcels=100)
 SMALL = Size(16, 2400, 1000)
 NODES = Size(100, 23_424, 100)
 QUICK = Size(16, 480, 8)
@@ -31,10 +32,19 @@ GROWTH = [
 _SAMPLED_GRAMS = 400
 
 
+def tenth_table(quick=False):
+    """The paper's pool on a tenth of its parcels, where the fixed costs show."""
+    return _beside_grams_table(QUICK if quick else TENTH)
+
+
 def paper_table(quick=False):
     size = QUICK if quick else PAPER
     if shutil.disk_usage(tempfile.gettempdir()).free < 1.1e9 * size.gb:
         size = replace(size, parcels=size.parcels // 4)
+    return _beside_grams_table(size)
+
+
+def _beside_grams_table(size):
     with _pool(size) as workspace:
         grams_s, disk_s = _bare_grams_s(size), _bare_read_s(workspace)
         rows = [("bare Gram products", grams_s, ""), ("bare read from the disk", disk_s, "")]
@@ -57,7 +67,7 @@ def paper_table(quick=False):
             rows.append((label, seconds, f"{peak_gb:.1f} GB"))
     return markdown(
         [f"{size}, {size.gb:.0f} GB", "time", "over the Gram products", "peak memory"],
-        [(label, f"{s:.0f} s", f"{s / grams_s:.1f}×", peak) for label, s, peak in rows],
+        [(label, f"{s:.1f} s", f"{s / grams_s:.1f}×", peak) for label, s, peak in rows],
     )
 
 
