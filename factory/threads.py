@@ -9,12 +9,10 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-# Idle threads spin only for long enough to bridge the gap between two operations, and then sleep.
-# The settings within each group belong together.
-_SHORT_SPINS = [
-    {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"},  # PyTorch
-    {"OPENBLAS_THREAD_TIMEOUT": "20"},  # NumPy and SciPy, as a power of two of processor cycles
-]
+_SLEEP_WHEN_IDLE = {
+    "OMP_WAIT_POLICY": "PASSIVE",  # PyTorch's threads sleep at once.
+    "OPENBLAS_THREAD_TIMEOUT": "20",  # NumPy's and SciPy's sleep after 2²⁰ processor cycles.
+}
 
 
 @contextmanager
@@ -24,9 +22,8 @@ def limited_spinning() -> Iterator[None]:
     Enter this before NumPy or PyTorch is imported, because they read the environment only then.
     The workers of a private Ray cluster inherit it.
     """
-    for settings in _SHORT_SPINS:
-        if not settings.keys() & os.environ.keys():
-            os.environ.update(settings)
+    for name, value in _SLEEP_WHEN_IDLE.items():
+        os.environ.setdefault(name, value)
     # OpenBLAS also spins inside each product, whatever its settings, and the smaller the product
     # the more that costs. NumPy's products here are small, so its OpenBLAS gets one thread. SciPy
     # loads its own copy later, which keeps its threads for the ridge's large products.

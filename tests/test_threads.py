@@ -43,7 +43,6 @@ def test_the_user_s_settings_are_kept(monkeypatch):
     seen = seen_by_a_command(OMP_WAIT_POLICY="ACTIVE", OPENBLAS_NUM_THREADS="2")
     assert seen["blas_threads"] == min(2, usable_cores())
     assert seen["OMP_WAIT_POLICY"] == "ACTIVE"
-    assert "GOMP_SPINCOUNT" not in seen
 
 
 @pytest.mark.parametrize(("asked", "expected"), [("", 6), ("2", 2), ("64", 6), ("0", 1)])
