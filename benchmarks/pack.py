@@ -2,11 +2,13 @@
 
     python -m benchmarks.pack STUDY.yaml
 
-Both sides use the same readout, ridge and optimizer, and must reach the same predictions.
+Both sides use the same readout, ridge and optimizer, and must reach the same predictions. Stock
+runs in float32, and also in bfloat16 if the pack does.
 """
 
 import argparse
 import multiprocessing
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +20,7 @@ from benchmarks.stock import StockLora
 from factory.backbones.base import Tokens
 from factory.backbones.hub import model_folder
 from factory.backbones.loading import load_backbone, tap_of
-from factory.devices import default_device
+from factory.devices import CPU_DTYPE_VARIABLE, default_device, default_dtype
 from factory.pool.grids import find_backbone
 from factory.predictions import read_z
 from factory.recipe import Recipe
@@ -46,7 +48,8 @@ class StockPasses:
             yield [(model, window, {"text": Tokens(states, reads.times_s)})]
 
 
-def stock_run(workspace, member, checkpointing):
+def stock_run(workspace, member, checkpointing, dtype=torch.float32):
+    os.environ[CPU_DTYPE_VARIABLE] = str(dtype).removeprefix("torch.")
     workspace.starts.clear()
     workspace.frozen_states.clear()
     data = Data(workspace, member, default_device())
@@ -97,12 +100,16 @@ def main():
     members = [Member.of(Recipe(spec.name, seed=seed), spec) for seed in range(arguments.members)]
     model_folder(spec.model)  # Neither side pays for the download.
 
-    print(f"{default_device()}, {torch.get_num_threads()} threads, {len(members)} members")
+    dtype = default_dtype(default_device())
+    print(f"{default_device()}, {dtype}, {torch.get_num_threads()} threads, {len(members)} members")
     print(f"{'':28}{'whole runs':>16}{'without imports':>18}  largest difference")
     pack_s, ours = timed(arguments.study, members, [(one_pack, members)])
     print(f"{'one pack':28}{pack_s[0]:7.1f} s{pack_s[1]:16.1f} s", flush=True)
-    for label, checkpointing in [("stock", True), ("stock, no checkpointing", False)]:
-        runs = [(stock_run, member, checkpointing) for member in members]
+    peers = {"stock": (True, torch.float32), "stock, no checkpointing": (False, torch.float32)}
+    if dtype != torch.float32:
+        peers["stock in bfloat16"] = True, dtype
+    for label, options in peers.items():
+        runs = [(stock_run, member, *options) for member in members]
         seconds, theirs = timed(arguments.study, members, runs)
         cells = [
             f"{own:7.1f} s {own / pack:5.2f}x" for own, pack in zip(seconds, pack_s, strict=True)

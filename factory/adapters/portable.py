@@ -78,7 +78,7 @@ class Stock:
         source = repr(self.spec.model)
         source += f", revision={self.spec.revision!r}" if self.spec.revision else ""
         load = (
-            'dtype = "float32"  # On a GPU, factory uses "bfloat16".\n'
+            'dtype = "float32"  # factory uses "bfloat16" where the hardware has it.\n'
             "# Without these options, transformers may run kernels from the Hub.\n"
             f"options = {NO_HUB_KERNELS}\n"
             f"stock = transformers.{self.class_name}.from_pretrained({source}, dtype=dtype"

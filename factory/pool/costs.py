@@ -67,9 +67,9 @@ class Cost:
     run_hours: float  # its adapter's epochs and sweep, without the towers
     fit_hours: float  # the rest: its solve and, for a head, its readout's epochs
     tower_hours: float  # one run of the towers for each of those passes, which a pack shares
-    frozen_pass_hours: float  # shared by all the backbone's members
+    frozen_pass_hours: float  # shared by all the backbone's members, and without the towers
     start_hours: float
-    frozen_tower_hours: float  # the towers' part of `frozen_pass_hours`
+    frozen_tower_hours: float  # the towers' part of the frozen pass
     weights_gb: float  # of the backbone, in 16 bits
     working_gb: float  # a pass, or the re-fit's moments and solve
     member_gb: float  # what each member of a pack adds
@@ -125,7 +125,7 @@ def cost_of(member: Member, size: Size, shape: Shape, on_gpu: bool = True) -> Co
 
     def tower_hours(lead_s: float) -> float:
         gflop = bool(media_per_s) * size.tower_gflop_per_s * (window_s + lead_s)
-        return gflop / (_TOWER_TFLOPS * 1e3 * 3600)
+        return gflop / ((_TOWER_TFLOPS if on_gpu else H100_TFLOPS) * 1e3 * 3600)
 
     steps, sweep = (0, 0) if member.is_frozen else (recipe.epochs * training, training + other)
     step_hours = hours(recipe.lead_s, _STEP_MATMULS + kind.replaces_weights, _STEP_ATTENTION)
@@ -154,7 +154,7 @@ def cost_of(member: Member, size: Size, shape: Shape, on_gpu: bool = True) -> Co
         run_hours=steps * step_hours + sweep * hours(recipe.lead_s),
         fit_hours=solve_hours + reads * read_hours,
         tower_hours=(steps + sweep) * tower_hours(recipe.lead_s),
-        frozen_pass_hours=frozen_windows * (hours(START_LEAD_S) + tower_hours(START_LEAD_S)),
+        frozen_pass_hours=frozen_windows * hours(START_LEAD_S),
         start_hours=solve_hours,
         frozen_tower_hours=frozen_windows * tower_hours(START_LEAD_S),
         weights_gb=2 * (size.other_parameters + tap * size.layer_parameters) / 1e3,

@@ -70,6 +70,11 @@ class Planner:
     def _tower_outputs_gb(self) -> float:
         return sum(cost.tower_outputs_gb for cost in self._distinct(self.pack_sizes, "pass_key"))
 
+    @property
+    def caches_towers(self) -> bool:
+        """Whether the pool has tower outputs, and the cache holds them all."""
+        return 0 < self._tower_outputs_gb < self.tower_cache_gb and self._knows_every_size
+
     @cached_property
     def _knows_every_size(self) -> bool:
         return self.costs.keys() >= self.pack_sizes.keys()
@@ -125,9 +130,10 @@ class Planner:
             for job in jobs
         ]
 
-    def tower_costs(self, jobs: Sequence[Job]) -> list[float]:
+    def tower_costs(self, jobs: Sequence[Job], on_gpu: bool = True) -> list[float]:
         """Return the part of each job's relative cost that goes on the audio and video towers."""
-        return [self._tower_hours(job) if self._knows_every_size else 0.0 for job in jobs]
+        timed = replace(self, timed_on_gpu=on_gpu)
+        return [timed._tower_hours(job) if self._knows_every_size else 0.0 for job in jobs]
 
     def require_fit(self, memory_gb: float, on_gpu: bool) -> dict[Member, int]:
         fitting = self.fitting(memory_gb, on_gpu)
@@ -264,10 +270,13 @@ class Planner:
         return sum(job.gpus * self._job_hours(job) for job in jobs)
 
     def _job_hours(self, job: Job) -> float:
+        if job.tower_part:
+            return self._tower_hours(job)
         if not job.is_pack:
             parts = [part for member in job.members for part in member.parts]
             longest = max((one.frozen_pass_hours for one in self._distinct(parts, "id")), default=0)
-            return longest + sum(cost.start_hours for cost in self._distinct(parts, "start_id"))
+            start_hours = sum(cost.start_hours for cost in self._distinct(parts, "start_id"))
+            return longest + start_hours + self._tower_hours(job)
         fit_hours = sum(cost.fit_hours for cost in self._distinct(job.members, "id"))
         run_hours = sum(cost.run_hours for cost in self._distinct(job.members, "run_id"))
         return fit_hours + run_hours + self._tower_hours(job)
@@ -275,7 +284,10 @@ class Planner:
     def _tower_hours(self, job: Job) -> float:
         if not job.is_pack:
             costs = self._distinct(job.members, "id")
-            return max((cost.frozen_tower_hours for cost in costs), default=0)
+            hours = max((cost.frozen_tower_hours for cost in costs), default=0)
+            if job.tower_part:
+                return hours / job.tower_part[1]
+            return hours if job.after is None else 0  # It waits only for jobs that run its towers.
         if self._tower_outputs_gb < self.tower_cache_gb:
             return 0
         # Members that visit the windows in the same order share the towers.

@@ -1,8 +1,8 @@
 """Missing members, arranged into the jobs that train them."""
 
 import math
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from factory.errors import InputError, listing
 from factory.pool.diversity import by_diversity, grouped, in_turn
@@ -14,18 +14,24 @@ from factory.workspace import Workspace
 
 @dataclass(frozen=True)
 class Job:
-    """A pack, or the frozen pass and the ridge starts that several packs share."""
+    """A pack, or work that several packs share.
+
+    The shared work is the frozen pass with the ridge starts or, if the job has a `tower_part`, one
+    part of the towers' outputs that this pass will read.
+    """
 
     members: tuple[Member, ...]
     is_pack: bool
     after: int | None = None  # the job to wait for, by its place in the plan
     gpus: int = 1  # over which it is sharded
+    tower_part: tuple[int, int] | None = None  # its index, and the number of parts
 
     @property
     def name(self) -> str:
         first = self.members[0]
-        work = f"{first.recipe.adapter}-x{len(self.members)}" if self.is_pack else "start"
-        return f"{first.backbone.label}-{work}"
+        if self.is_pack:
+            return f"{first.backbone.label}-{first.recipe.adapter}-x{len(self.members)}"
+        return f"{first.backbone.label}-{'towers' if self.tower_part else 'start'}"
 
 
 def check_trainable(study: Study) -> None:
@@ -93,3 +99,21 @@ def plan_jobs(
             jobs.append(Job(sharing[key], is_pack=False))
         jobs.append(Job(tuple(pack), is_pack=True, after=shared_job.get(key)))
     return jobs
+
+
+def with_tower_jobs(jobs: Sequence[Job], workers: int) -> list[Job]:
+    """Let workers that would only wait for a frozen pass run its towers first, a part each.
+
+    The pass waits for the last part. If an earlier part is late, the pass computes what it lacks.
+    """
+    parts = workers // max(sum(not job.is_pack for job in jobs), 1)
+    plan: list[Job] = []
+    new_index: dict[int | None, int] = {}
+    for index, job in enumerate(jobs):
+        after = new_index.get(job.after)
+        if parts > 1 and not job.is_pack and job.members[0].backbone.reads_media:
+            plan += [replace(job, tower_part=(part, parts)) for part in range(parts)]
+            after = len(plan) - 1
+        new_index[index] = len(plan)
+        plan.append(replace(job, after=after))
+    return plan

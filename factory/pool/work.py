@@ -5,7 +5,7 @@ import importlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 from factory.atomic import Lease
 from factory.pool.plan import Job
@@ -43,11 +43,14 @@ class Work:
         """Once this process is known to be able to train. The driver never loads torch."""
         _import_libraries()
         from factory.devices import require_usable_gpu
+        from factory.training.frozen_pass import cache_tower_outputs
         from factory.training.pack import train_pack
         from factory.training.start import do_shared_work
 
         if "GPU" in self.setting.resources:
             require_usable_gpu()
+        if self.job.tower_part:
+            return partial(cache_tower_outputs, *self.job.tower_part)
         return (self.setting.train_pack or train_pack) if self.job.is_pack else do_shared_work
 
 

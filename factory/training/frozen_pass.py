@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 
 from factory.backbones.base import Streams
+from factory.backbones.loading import load_backbone, tap_of
 from factory.study.windows import Window
 from factory.training.data import Data, View
 from factory.training.member import START_LEAD_S, Member
@@ -67,3 +68,23 @@ class FrozenPass:
     def _is_stored(self, window: Window, readers: Sequence[Member]) -> bool:
         view, keys = View(window, START_LEAD_S), {member.states_id for member in readers}
         return all(states_entry(self._shelf, key, view).exists() for key in sorted(keys))
+
+
+def cache_tower_outputs(
+    part: int, parts: int, data: Data, members: Sequence[Member], report: Listener, pace: Pace
+) -> None:
+    """Run the towers on one of `parts` stretches of the windows, and keep their outputs.
+
+    The stretches are contiguous, because a window's lead shares chunks with the window before.
+    """
+    count, spec = len(data.every_window), members[0].backbone
+    windows = data.every_window[part * count // parts : (part + 1) * count // parts]
+    # The pass and the packs that follow on this worker need the deepest tap.
+    layers = max(tap_of(spec, member.recipe) for member in members)
+    backbone = load_backbone(spec, layers, data.device)
+    for step, window in enumerate(windows):
+        activity = Activity("start", step, len(windows))
+        report(Report(step / len(windows), {member.id: activity for member in members}))
+        pace.reached()
+        data.encode(backbone, View(window, START_LEAD_S))
+    report(Report(1.0))

@@ -127,6 +127,21 @@ def test_films_with_hidden_streams_resume_to_the_same_bits_whatever_is_cached(ti
     assert results(stopped) == results(whole)
 
 
+def test_towers_that_ran_ahead_in_parts_never_run_again_and_change_no_bit(tiny, tmp_path):
+    design = {"films": True, "rows": 16, "training_episodes": 2, "validation_episodes": 1}
+    plain = simulated_study(tmp_path, **design)
+    ahead = Workspace.open(shutil.copytree(plain.root, tmp_path / "ahead"))
+    one = member(tiny("assembled"), tap_layer=1, width=4, chunk_s=10)
+    train_pack(Data(plain, one, CPU), [one])
+    data, counts = Data(ahead, one, CPU, tower_cache_gb=1), []
+    for part in (2, 0, 1):
+        frozen_pass.cache_tower_outputs(part, 3, data, [one], lambda report: None, Pace())
+        counts.append(len(ahead.tower_outputs.ids()))
+    train_pack(data, [one])
+    assert counts[0] < counts[2] == len(ahead.tower_outputs.ids())
+    assert results(ahead) == results(plain)
+
+
 def test_the_frozen_pass_prefetches_the_window_that_it_reads_next(fresh, packs, monkeypatch):
     monkeypatch.setattr(frozen_pass, "PCA_WINDOWS", 3)
     data, prefetched, encoded = Data(fresh(), packs[0][0], CPU), [], []
