@@ -197,6 +197,7 @@ def test_a_member_that_was_trained_in_float32_stays_in_it_on_a_cpu(tiny, workspa
         assert_predicts_as_stored(workspace, factory.load(folder), one.name)
 
 
+@pytest.mark.slow
 def test_the_commands_train_combine_and_predict_through_ray(tiny, workspace):
     pytest.importorskip("ray")
     folder = workspace.root.parent

@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from factory.backbones.attention import cpu_attention
 from factory.backbones.hub import model_folder, named_errors
 from factory.backbones.pretrained import load_model, load_part
 from factory.bars import Bar
@@ -114,7 +115,8 @@ class _Whisper:
         model, length_s = self._model, len(audio) / SAMPLE_HZ
         spectrum = self._processor(audio, sampling_rate=SAMPLE_HZ, return_tensors="pt")
         model.set_attn_implementation("sdpa")
-        heard = model.get_encoder()(spectrum.input_features.to(model.device, model.dtype))
+        with cpu_attention(model.device):
+            heard = model.get_encoder()(spectrum.input_features.to(model.device, model.dtype))
         opening = [self._settings.decoder_start_token_id]
         first = self._decode(heard, opening).logits[0, 0].float().softmax(dim=0).cpu()
         no_speech = float(first[self._settings.no_timestamps_token_id - 1])

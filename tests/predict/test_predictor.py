@@ -144,7 +144,7 @@ def test_rows_may_lie_outside_the_film(lab, start_s):
 def test_in_bfloat16_the_ensemble_predicts_nearly_the_same(lab, monkeypatch):
     predict = partial(lab.load().predict, lab.film, lab.words, rows=5)
     exact = predict().group
-    monkeypatch.setattr(loading, "default_dtype", lambda device: torch.bfloat16)
+    monkeypatch.setattr(loading, "dtype_of", lambda spec, device: torch.bfloat16)  # as on a GPU
     assert 0 < np.abs(predict().group - exact).mean() < 0.1 * exact.std()
 
 
