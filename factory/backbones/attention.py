@@ -12,12 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from factory.backbones.overrides import overridden
 from factory.devices import is_hopper_or_later
 
-_HOPPER_ATTENTION = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _TILE_QUERIES = 128
 # The backward pass keeps every tile's attention weights, which grow with the square of the length.
 _MOST_TILED_TOKENS = 4096
@@ -26,7 +21,7 @@ _MOST_TILED_TOKENS = 4096
 def fast_attention(device: torch.device) -> AbstractContextManager[Any]:
     """Return a context in which PyTorch's attention takes the fastest path for this device."""
     if is_hopper_or_later(device):  # Before Hopper, PyTorch's own order of back ends is best.
-        return sdpa_kernel(_HOPPER_ATTENTION, set_priority=True)
+        return _attending_with(_attend_on_hopper)
     return cpu_attention(device)
 
 
@@ -38,8 +33,7 @@ def cpu_attention(device: torch.device) -> AbstractContextManager[Any]:
     """
     if device.type != "cpu" or torch.cpu.get_capabilities().get("amx_bf16"):
         return nullcontext()
-    attend = partial(_attend, nn.functional.scaled_dot_product_attention)
-    return overridden({(nn.functional, "scaled_dot_product_attention"): attend})
+    return _attending_with(_attend_on_cpu)
 
 
 def tiled_attention(
@@ -71,7 +65,32 @@ def tiled_attention(
     return torch.cat(outputs, dim=2).unflatten(2, (length, -1)).transpose(2, 3).flatten(1, 2)
 
 
-def _attend(
+def _attending_with(stand_in: Callable[..., Tensor]) -> AbstractContextManager[None]:
+    """Replace PyTorch's attention with `stand_in`, which gets the replaced function first."""
+    attend = partial(stand_in, nn.functional.scaled_dot_product_attention)
+    return overridden({(nn.functional, "scaled_dot_product_attention"): attend})
+
+
+def _attend_on_hopper(
+    fused: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *others: Any,
+    **options: Any,
+) -> Tensor:
+    """Prefer cuDNN, unless there is a mask.
+
+    cuDNN's backward pass with a mask is reported to give NaN in Gemma 4's sliding layers on an
+    H100: https://github.com/NVIDIA-NeMo/Automodel/issues/3232
+    """
+    preferred = [SDPBackend.CUDNN_ATTENTION] if attn_mask is None else []
+    with sdpa_kernel(preferred + _WITHOUT_CUDNN, set_priority=True):
+        return fused(query, key, value, attn_mask, *others, **options)
+
+
+def _attend_on_cpu(
     fused: Callable[..., Tensor],
     query: Tensor,
     key: Tensor,
@@ -82,7 +101,7 @@ def _attend(
     scale: float | None = None,
     **options: Any,
 ) -> Tensor:
-    """Stand in for PyTorch's attention, which is `fused`, wherever tiles can do the same."""
+    """Use tiles for short, unmasked self-attention in bfloat16, and `fused` for the rest."""
     is_plain = attn_mask is None and not dropout_p and query.ndim == 4
     is_short = query.shape[-2] == key.shape[-2] <= _MOST_TILED_TOKENS
     if query.dtype == torch.bfloat16 and is_plain and is_short:

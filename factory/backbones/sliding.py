@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -16,9 +15,6 @@ from transformers.masking_utils import sdpa_mask
 
 _NAME = "tiled_sdpa"
 _ALIGNMENT = 16  # SDPA copies a mask whose rows are not a multiple of this.
-# cuDNN's backward pass with a mask is reported to give NaN in Gemma 4's sliding layers on an H100:
-# https://github.com/NVIDIA-NeMo/Automodel/issues/3232
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def allow_tiles(config: Any) -> None:
@@ -65,6 +61,5 @@ def _attend(
         return overlapping.permute(0, 2, 1, 4, 3).flatten(0, 1)
 
     query, key, value = tiles(query, 0, width), tiles(key, width, keys), tiles(value, width, keys)
-    with sdpa_kernel(_WITHOUT_CUDNN):
-        output, _ = sdpa_attention_forward(module, query, key, value, tiled_mask, **options)
+    output, _ = sdpa_attention_forward(module, query, key, value, tiled_mask, **options)
     return output.unflatten(0, (batch, -1)).flatten(1, 2)[:, :length], None

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AttentionInterface, PreTrainedConfig
 
-from factory.backbones import decoder
+from factory.backbones import attention, decoder
 from factory.backbones.gemma4 import Gemma4
 from factory.backbones.sliding import allow_tiles, tiled_mask
 from tests.backbones.test_omni import excerpt
@@ -36,15 +36,15 @@ def test_tiles_give_the_outputs_and_gradients_of_a_dense_window(length, most_ahe
 
 
 def test_cudnn_gets_the_full_layers_but_never_the_masked_tiles(tiny, device, monkeypatch):
-    attention, calls = torch.nn.functional.scaled_dot_product_attention, []
+    fused, calls = torch.nn.functional.scaled_dot_product_attention, []
 
-    def spy(*tensors, attn_mask, **options):
+    def spy(query, key, value, attn_mask, **options):
         calls.append((attn_mask is not None, torch.backends.cuda.cudnn_sdp_enabled()))
-        return attention(*tensors, attn_mask=attn_mask, **options)
+        return fused(query, key, value, attn_mask, **options)
 
     backbone = Gemma4.load(tiny("gemma4"), 4, device, torch.float32)
     inputs = backbone.encode(excerpt(stop_s=6))
-    monkeypatch.setattr(decoder, "is_hopper_or_later", lambda device: True)
+    monkeypatch.setattr(attention, "is_hopper_or_later", lambda device: True)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
     decoder.read_states(backbone, [inputs], [4])
     assert calls == [(True, False), (False, True)] * 2
@@ -66,7 +66,7 @@ def test_tiles_of_gemmas_real_sizes_have_the_gradients_of_float32_in_bfloat16(
     def gradients(dtype):
         inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in drawn]
         mask = tiled_mask(ahead, most_ahead, width, dtype)
-        with decoder.fast_attention(device):
+        with attention.fast_attention(device):
             output, _ = attend(module, *inputs, None, tiled_mask=mask, sliding_window=width)
         return torch.autograd.grad(output.float().square().sum(), inputs)
 
