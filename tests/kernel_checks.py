@@ -31,7 +31,9 @@ def interpret(*pytest_arguments):
 
 def compile_for(kernel, architecture, settings):
     """For bfloat16 tensors, with every pointer and stride a multiple of 16."""
-    options = {key: settings.pop(key) for key in ("num_warps", "num_stages")}
+    options = {
+        key: settings.pop(key) for key in ("num_warps", "num_stages", "maxnreg") if key in settings
+    }
     types = _POINTERS | dict.fromkeys(settings, "constexpr")
     signature = {
         name: types.get(name, "*bf16" if name.endswith("_ptr") else "i32")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import wraps
 from typing import Any
 
 import torch
@@ -67,7 +67,12 @@ def tiled_attention(
 
 def _attending_with(stand_in: Callable[..., Tensor]) -> AbstractContextManager[None]:
     """Replace PyTorch's attention with `stand_in`, which gets the replaced function first."""
-    attend = partial(stand_in, nn.functional.scaled_dot_product_attention)
+    replaced = nn.functional.scaled_dot_product_attention
+
+    @wraps(replaced)  # torch.compile reads the name of every function in `nn.functional`.
+    def attend(*args: Any, **kwargs: Any) -> Tensor:
+        return stand_in(replaced, *args, **kwargs)
+
     return overridden({(nn.functional, "scaled_dot_product_attention"): attend})
 
 

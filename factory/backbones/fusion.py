@@ -62,10 +62,11 @@ def compiler_for(x: Tensor) -> Compiler:
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """The `Compiler` for GPUs. Widths are fixed in the code, and numbers of tokens are not."""
-    torch._dynamo.config.recompile_limit = _MOST_VARIANTS
     optimized = torch.compile(function, dynamic=False)
 
     def call(*arguments: Any, **options: Any) -> Any:
+        # PyTorch keeps this setting for each thread, and each of a worker's jobs has a new one.
+        torch._dynamo.config.recompile_limit = _MOST_VARIANTS
         for tensor in arguments:
             if isinstance(tensor, Tensor):
                 for axis in range(max(tensor.ndim - 1, 1)):

@@ -1,6 +1,6 @@
 """What a recipe's `backbone` names. Nothing here loads a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -47,7 +47,7 @@ class BackboneSpec:
     size: Size | None = None
     weights_seed: int | None = None  # A recipe sets it, for random weights in place of the model's.
     # A finished member sets it unless it was trained in bfloat16, so that it is not rounded anew.
-    float32_on_cpu: bool = False
+    float32_on_cpu: bool = field(default=False, compare=False)
     unit_key_norms: bool = False  # Version 0.1.0 left a random Gemma's `k_norm` at 1.
 
     def __post_init__(self) -> None:

@@ -116,7 +116,9 @@ def outer_tiling(slots: int, itemsize: int, longest: int) -> dict[str, Any]:
     """Long segments are summed in parts, side by side."""
     row_bytes, width, stages = _by_slots(slots, (128, 128, 3), (128, 128, 3), (64, 32, 2))
     part_rows = 128 if longest <= 128 else 512 if longest <= 8192 else 1024
-    return _tiling(slots, row_bytes // itemsize, width, stages) | {"PART_ROWS": part_rows}
+    tiling = _tiling(slots, row_bytes // itemsize, width, stages) | {"PART_ROWS": part_rows}
+    # Left alone, the assembler for an A100 stops at 128 registers for low ranks, and spills.
+    return tiling | {"maxnreg": 168} if slots <= 16 else tiling
 
 
 def down(x: Tensor, factors: Tensor, routing: Routing, hidden: Tensor) -> None:

@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from zipfile import ZipFile
 
 import h5py
@@ -195,11 +194,14 @@ print(json.dumps([np.__version__, list(submission), str(values.dtype), values.to
 """
 
 
+@pytest.mark.slow
 def test_numpy_1_24_loads_the_submission(tree, tmp_path):
-    site = tmp_path / "numpy-1.24"
+    site, python = tmp_path / "numpy-1.24", shutil.which("python3.11")
+    if not python:
+        pytest.skip("NumPy 1.24 needs Python 3.11, which is not installed")
     install = ["install", "--only-binary=:all:", "--no-compile", "--retries=1", "--target", site]
     pip = subprocess.run(
-        [sys.executable, "-m", "pip", *install, "numpy==1.24.4"], capture_output=True, text=True
+        [python, "-m", "pip", *install, "numpy==1.24.4"], capture_output=True, text=True
     )
     if pip.returncode:
         pytest.skip(f"pip could not install NumPy 1.24.4: {pip.stderr.strip()[-200:]}")
@@ -211,7 +213,7 @@ def test_numpy_1_24_loads_the_submission(tree, tmp_path):
     with ZipFile(tmp_path / "out.zip") as zipped:
         npy = zipped.extract(zipped.namelist()[0], tmp_path)
     output = subprocess.check_output(
-        [sys.executable, "-c", _AS_THE_SERVER, npy], env=os.environ | {"PYTHONPATH": str(site)}
+        [python, "-c", _AS_THE_SERVER, npy], env=os.environ | {"PYTHONPATH": str(site)}
     )
     version, subjects, dtype, values = json.loads(output)
     assert (version, tuple(subjects), dtype) == ("1.24.4", mini.SUBJECTS, "float32")

@@ -37,8 +37,8 @@ class Picture:
 
     def add_to(self, container):
         stream = container.add_stream(self.codec, rate=self.hz, options=self.options)
-        stream.width, stream.height = self.size
-        stream.pix_fmt, stream.disposition = self.pixels, self.disposition
+        stream.cctx.width, stream.cctx.height = self.size
+        stream.cctx.pix_fmt, stream.disposition = self.pixels, self.disposition
         if self.pixel_aspect:
             stream.codec_context.sample_aspect_ratio = self.pixel_aspect
         if self.turn:
