@@ -270,13 +270,12 @@ class Planner:
         return sum(job.gpus * self._job_hours(job) for job in jobs)
 
     def _job_hours(self, job: Job) -> float:
-        if job.tower_part:
-            return self._tower_hours(job)
         if not job.is_pack:
             parts = [part for member in job.members for part in member.parts]
             longest = max((one.frozen_pass_hours for one in self._distinct(parts, "id")), default=0)
-            start_hours = sum(cost.start_hours for cost in self._distinct(parts, "start_id"))
-            return longest + start_hours + self._tower_hours(job)
+            starts = [] if job.pass_part else self._distinct(parts, "start_id")
+            pass_hours = job.pass_share * longest + self._tower_hours(job)
+            return pass_hours + sum(cost.start_hours for cost in starts)
         fit_hours = sum(cost.fit_hours for cost in self._distinct(job.members, "id"))
         run_hours = sum(cost.run_hours for cost in self._distinct(job.members, "run_id"))
         return fit_hours + run_hours + self._tower_hours(job)
@@ -284,10 +283,7 @@ class Planner:
     def _tower_hours(self, job: Job) -> float:
         if not job.is_pack:
             costs = self._distinct(job.members, "id")
-            hours = max((cost.frozen_tower_hours for cost in costs), default=0)
-            if job.tower_part:
-                return hours / job.tower_part[1]
-            return hours if job.after is None else 0  # It waits only for jobs that run its towers.
+            return job.pass_share * max((cost.frozen_tower_hours for cost in costs), default=0)
         if self._tower_outputs_gb < self.tower_cache_gb:
             return 0
         # Members that visit the windows in the same order share the towers.

@@ -109,7 +109,7 @@ class Forecast:
 
     def time_left_s(self, workers: int) -> float | None:
         """Play the remaining jobs through on `workers`. Return None until a pace is known."""
-        if not (workers and self._first_pace()):
+        if not (workers and self._worked_s["all", "rest"] and self._worked["all", "rest"]):
             return None
         left_s = {job: self._left_s(job) for job in self._unfinished}
 
@@ -117,7 +117,7 @@ class Forecast:
         # packs, longest first, as the scheduler orders them near the end.
         def turn(job: int) -> tuple[bool, bool, bool, float]:
             own = self._jobs[job]
-            return job not in self._running, own.is_pack, not own.tower_part, -left_s[job]
+            return job not in self._running, own.is_pack, not own.pass_part, -left_s[job]
 
         free_s, ends_s = [0.0] * workers, dict[int | None, float]()
         delays_s = [self._importing_s * (at >= self._started_workers) for at in range(workers)]
@@ -145,16 +145,9 @@ class Forecast:
             return "all", "frozen packs", job
         return "all", "passes", "adapted packs" if own.is_pack else "starts", job
 
-    def _first_pace(self) -> float | None:
-        """Return the pace of all the work so far, which stands in for a part not yet timed."""
-        for part in ("rest", "towers"):
-            if (worked := self._worked["all", part]) and (worked_s := self._worked_s["all", part]):
-                return worked_s / worked
-        return None
-
     def _whole_s(self, job: int) -> float:
         """Return the job's time from start to end, or its cost while no pace is known."""
-        whole_s, pace = 0.0, self._first_pace() or 1.0
+        whole_s, pace = 0.0, 1.0
         for part, cost in self._costs[job].items():  # Towers not yet timed take the rest's pace.
             for group in self._groups(job):
                 # A group's measurements are averaged with the wider group's pace, which counts as

@@ -14,7 +14,7 @@ from factory.pool.estimate import Estimate, Planner
 from factory.pool.finished import note_backbones
 from factory.pool.grids import NO_OVERRIDES, Overrides, read_pool
 from factory.pool.options import Options
-from factory.pool.plan import Job, check_trainable, with_tower_jobs
+from factory.pool.plan import Job, check_trainable, with_split_passes
 from factory.pool.progress import Progress
 from factory.pool.schedule import Scheduler
 from factory.pool.status import MemberStatus, record_launch
@@ -109,7 +109,7 @@ def _train(
         note_backbones(workspace, chosen)
         # On a GPU, the towers' rounding depends on which chunks they run together.
         if planner.caches_towers and not on_gpu and not planner.gpus_per_member:
-            jobs = with_tower_jobs(jobs, workers.count)
+            jobs = with_split_passes(jobs, workers.count)
         checkpoint_s = 60 * options.checkpoint_minutes
         setting = Setting(workspace, lease, workers.resources, options.tower_cache_gb, checkpoint_s)
         costs, tower_costs = planner.relative_costs(jobs, on_gpu), planner.tower_costs(jobs, on_gpu)

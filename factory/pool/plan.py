@@ -16,22 +16,29 @@ from factory.workspace import Workspace
 class Job:
     """A pack, or work that several packs share.
 
-    The shared work is the frozen pass with the ridge starts or, if the job has a `tower_part`, one
-    part of the towers' outputs that this pass will read.
+    The shared work is the frozen pass with the ridge starts or, if the job has a `pass_part`, one
+    part of that pass which is done ahead.
     """
 
     members: tuple[Member, ...]
     is_pack: bool
     after: int | None = None  # the job to wait for, by its place in the plan
     gpus: int = 1  # over which it is sharded
-    tower_part: tuple[int, int] | None = None  # its index, and the number of parts
+    pass_part: tuple[int, int] | None = None  # its index, and the number of parts
+
+    @property
+    def pass_share(self) -> float:
+        """The share of the frozen pass that is left to this job, if it is shared work."""
+        if self.pass_part:
+            return 1 / self.pass_part[1]
+        return 1.0 if self.after is None else 0.0  # It waits only for the parts of its own pass.
 
     @property
     def name(self) -> str:
         first = self.members[0]
         if self.is_pack:
             return f"{first.backbone.label}-{first.recipe.adapter}-x{len(self.members)}"
-        return f"{first.backbone.label}-{'towers' if self.tower_part else 'start'}"
+        return f"{first.backbone.label}-{'pass' if self.pass_part else 'start'}"
 
 
 def check_trainable(study: Study) -> None:
@@ -101,8 +108,8 @@ def plan_jobs(
     return jobs
 
 
-def with_tower_jobs(jobs: Sequence[Job], workers: int) -> list[Job]:
-    """Let workers that would only wait for a frozen pass run its towers first, a part each.
+def with_split_passes(jobs: Sequence[Job], workers: int) -> list[Job]:
+    """Let workers that would only wait for a frozen pass over films each do a part of it first.
 
     The pass waits for the last part. If an earlier part is late, the pass computes what it lacks.
     """
@@ -112,7 +119,7 @@ def with_tower_jobs(jobs: Sequence[Job], workers: int) -> list[Job]:
     for index, job in enumerate(jobs):
         after = new_index.get(job.after)
         if parts > 1 and not job.is_pack and job.members[0].backbone.reads_media:
-            plan += [replace(job, tower_part=(part, parts)) for part in range(parts)]
+            plan += [replace(job, pass_part=(part, parts)) for part in range(parts)]
             after = len(plan) - 1
         new_index[index] = len(plan)
         plan.append(replace(job, after=after))

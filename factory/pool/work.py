@@ -43,14 +43,13 @@ class Work:
         """Once this process is known to be able to train. The driver never loads torch."""
         _import_libraries()
         from factory.devices import require_usable_gpu
-        from factory.training.frozen_pass import cache_tower_outputs
         from factory.training.pack import train_pack
-        from factory.training.start import do_shared_work
+        from factory.training.start import do_part_of_pass, do_shared_work
 
         if "GPU" in self.setting.resources:
             require_usable_gpu()
-        if self.job.tower_part:
-            return partial(cache_tower_outputs, *self.job.tower_part)
+        if self.job.pass_part:
+            return partial(do_part_of_pass, *self.job.pass_part)
         return (self.setting.train_pack or train_pack) if self.job.is_pack else do_shared_work
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 
 from factory.backbones.base import Streams
-from factory.backbones.loading import load_backbone, tap_of
+from factory.backbones.loading import load_backbone
 from factory.study.windows import Window
 from factory.training.data import Data, View
 from factory.training.member import START_LEAD_S, Member
@@ -46,6 +46,23 @@ class FrozenPass:
             self._tokens += sum(len(own.times_s) for own in next(iter(states.values())).values())
             self.count([window])
 
+    def store_part(self, part: int, parts: int, readers: Sequence[Member]) -> None:
+        """Do the work on one of `parts` stretches of the windows that the whole pass can reuse.
+
+        The stretches are contiguous, because a window's lead shares chunks with the window before.
+        """
+        count, spec = len(self._windows), self._members[0].backbone
+        self._windows = self._windows[part * count // parts : (part + 1) * count // parts]
+        kept = [window for window in self._windows if self.frozen or window in self.sample]
+        for _ in self.read(kept, readers):
+            pass
+        # The other windows' states would not be kept, so only their towers run.
+        for window in (window for window in self._windows if window not in self._passed):
+            self.pace.reached()
+            backbone = load_backbone(spec, 1, self._data.device)
+            self._data.encode(backbone, View(window, START_LEAD_S))
+            self.count([window])
+
     def count(self, windows: Iterable[Window]) -> None:
         self._passed.update(windows)
         step, steps = len(self._passed), len(self._windows)
@@ -68,23 +85,3 @@ class FrozenPass:
     def _is_stored(self, window: Window, readers: Sequence[Member]) -> bool:
         view, keys = View(window, START_LEAD_S), {member.states_id for member in readers}
         return all(states_entry(self._shelf, key, view).exists() for key in sorted(keys))
-
-
-def cache_tower_outputs(
-    part: int, parts: int, data: Data, members: Sequence[Member], report: Listener, pace: Pace
-) -> None:
-    """Run the towers on one of `parts` stretches of the windows, and keep their outputs.
-
-    The stretches are contiguous, because a window's lead shares chunks with the window before.
-    """
-    count, spec = len(data.every_window), members[0].backbone
-    windows = data.every_window[part * count // parts : (part + 1) * count // parts]
-    # The pass and the packs that follow on this worker need the deepest tap.
-    layers = max(tap_of(spec, member.recipe) for member in members)
-    backbone = load_backbone(spec, layers, data.device)
-    for step, window in enumerate(windows):
-        activity = Activity("start", step, len(windows))
-        report(Report(step / len(windows), {member.id: activity for member in members}))
-        pace.reached()
-        data.encode(backbone, View(window, START_LEAD_S))
-    report(Report(1.0))

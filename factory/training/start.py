@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Self, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
+from factory.backbones.base import Backbone
 from factory.backbones.check import check_against_stock
 from factory.backbones.loading import load_backbone, tap_of
 from factory.entries import Entry, Shelf, digest
@@ -26,6 +28,8 @@ from factory.training.sizes import projection_width
 from factory.training.storage import load_tensors, to_arrays
 
 START_HOLDOUT = 0.15
+# The inputs on which each loaded backbone last passed its check.
+_checked: WeakKeyDictionary[Backbone, object] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,7 @@ def do_shared_work(
     once, so that the pass resumes from any window.
     """
     workspace = data.workspace
-    parts = {part.start_id: part for member in members for part in member.parts}
-    unstarted = [part for key, part in parts.items() if not workspace.starts[key].exists()]
+    unstarted = _unstarted(data, members)
     frozen_pass = FrozenPass(data, members, report, pace or Pace())
     if unstarted:
         _check_backbone(data, [*frozen_pass.frozen, *unstarted])
@@ -65,17 +68,42 @@ def do_shared_work(
             frozen_pass.pace.reached()
             if not workspace.starts[member.start_id].exists():  # Another pack may have made it.
                 _fit_start(data, readout, shelves[member]).store(workspace.starts[member.start_id])
-    for start_id in parts:
+    for start_id in dict.fromkeys(part.start_id for member in members for part in member.parts):
         workspace.clear_checkpoints(start_id)
     frozen_pass.complete()
 
 
+@torch.no_grad()
+def do_part_of_pass(
+    part: int, parts: int, data: Data, members: Sequence[Member], report: Listener, pace: Pace
+) -> None:
+    """Store one of `parts` stretches of the frozen pass, which `do_shared_work` then finds done."""
+    unstarted, frozen_pass = _unstarted(data, members), FrozenPass(data, members, report, pace)
+    if readers := [*frozen_pass.frozen, *unstarted]:
+        _check_backbone(data, readers)
+        frozen_pass.store_part(part, parts, unstarted)
+
+
+def _unstarted(data: Data, members: Sequence[Member]) -> list[Member]:
+    """Return one member or head for each ridge start that is needed and not yet stored."""
+    parts = {part.start_id: part for member in members for part in member.parts}
+    return [part for key, part in parts.items() if not data.workspace.starts[key].exists()]
+
+
 def _check_backbone(data: Data, members: Sequence[Member]) -> None:
+    """Compare our pass with the stock one, unless this process has just done so."""
     spec = members[0].backbone
     layers = max(tap_of(spec, member.recipe) for member in members)
+    backbone, inputs = (
+        load_backbone(spec, layers, data.device),
+        (data.workspace, members[0].pass_key),
+    )
+    if _checked.get(backbone) == inputs:
+        return
     excerpts = (data.excerpt(View(window, lead_s=0)) for window in data.training_windows[:32])
     excerpt = max(excerpts, key=lambda one: (bool(one.transcript), len(one.source.streams)))
-    check_against_stock(load_backbone(spec, layers, data.device), excerpt, spec.name)
+    check_against_stock(backbone, excerpt, spec.name)
+    _checked[backbone] = inputs
 
 
 def _first_readouts(

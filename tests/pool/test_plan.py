@@ -3,7 +3,7 @@ import pytest
 
 from factory.backbones.spec import BackboneSpec
 from factory.errors import InputError
-from factory.pool.plan import check_trainable, plan_jobs, with_tower_jobs
+from factory.pool.plan import check_trainable, plan_jobs, with_split_passes
 from factory.study.model import Study
 from tests.support import member, simulated_study, study_of_arrays
 
@@ -25,15 +25,15 @@ def test_packs_respect_their_size_and_wait_for_their_backbone_s_shared_work(tmp_
     assert {one for job in jobs if job.is_pack for one in job.members} == set(members)
 
 
-def test_workers_that_would_wait_for_a_frozen_pass_share_its_towers():
+def test_workers_that_would_wait_for_a_frozen_pass_share_it():
     members = [member(A), member(BackboneSpec("gemma4", "film", name="film"))]
     jobs = plan_jobs(None, dict.fromkeys(members, 4), workers=4)
-    assert with_tower_jobs(jobs, workers=3) == jobs
-    assert [(job.name, job.tower_part, job.after) for job in with_tower_jobs(jobs, workers=4)] == [
+    assert with_split_passes(jobs, workers=3) == jobs
+    assert [(job.name, job.pass_part, job.after) for job in with_split_passes(jobs, workers=4)] == [
         ("a-start", None, None),
         ("a-lora-x1", None, 0),
-        ("film-towers", (0, 2), None),
-        ("film-towers", (1, 2), None),
+        ("film-pass", (0, 2), None),
+        ("film-pass", (1, 2), None),
         ("film-start", None, 3),
         ("film-lora-x1", None, 4),
     ]

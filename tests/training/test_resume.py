@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from factory.backbones.assembled import Assembled
 from factory.entries import Entry
 from factory.errors import InputError
 from factory.predictions import stored_members
@@ -15,7 +16,7 @@ from factory.training import frozen_pass
 from factory.training.data import Data
 from factory.training.pace import Pace, Stopped
 from factory.training.pack import train_pack
-from factory.training.start import do_shared_work
+from factory.training.start import do_part_of_pass, do_shared_work
 from factory.workspace import Workspace
 from tests.support import StopAfter, member, results, simulated_study
 
@@ -127,18 +128,25 @@ def test_films_with_hidden_streams_resume_to_the_same_bits_whatever_is_cached(ti
     assert results(stopped) == results(whole)
 
 
-def test_towers_that_ran_ahead_in_parts_never_run_again_and_change_no_bit(tiny, tmp_path):
+@pytest.mark.parametrize("adapters", [["lora"], ["lora", "none"]])
+def test_a_pass_that_was_done_ahead_in_parts_is_not_repeated_and_changes_no_bit(
+    tiny, tmp_path, monkeypatch, adapters
+):
+    monkeypatch.setattr(frozen_pass, "PCA_WINDOWS", 3)
     design = {"films": True, "rows": 16, "training_episodes": 2, "validation_episodes": 1}
     plain = simulated_study(tmp_path, **design)
     ahead = Workspace.open(shutil.copytree(plain.root, tmp_path / "ahead"))
-    one = member(tiny("assembled"), tap_layer=1, width=4, chunk_s=10)
-    train_pack(Data(plain, one, CPU), [one])
-    data, counts = Data(ahead, one, CPU, tower_cache_gb=1), []
+    keys = {"tap_layer": 1, "width": 4, "chunk_s": 10}
+    members = [member(tiny("assembled"), adapter=adapter, **keys) for adapter in adapters]
+    train(plain, [[one] for one in members])
+    data = Data(ahead, members[0], CPU, tower_cache_gb=1)
     for part in (2, 0, 1):
-        frozen_pass.cache_tower_outputs(part, 3, data, [one], lambda report: None, Pace())
-        counts.append(len(ahead.tower_outputs.ids()))
-    train_pack(data, [one])
-    assert counts[0] < counts[2] == len(ahead.tower_outputs.ids())
+        do_part_of_pass(part, 3, data, members, lambda report: None, Pace())
+    with monkeypatch.context() as patch:
+        patch.delattr(Assembled, "embed_media")  # Neither the pass nor its check runs a tower.
+        do_shared_work(data, members)
+    for one in members:
+        train_pack(data, [one])
     assert results(ahead) == results(plain)
 
 
