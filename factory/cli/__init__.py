@@ -1,7 +1,5 @@
 """The command line: parse, call one function, print."""
 
-import atexit
-import gc
 import json
 import os
 import signal
@@ -59,7 +57,6 @@ def build_parser() -> ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    atexit.register(gc.freeze)  # The last collection takes seconds once PyTorch is loaded.
     try:
         # Standard output is kept for the result, whatever a library prints.
         with (
