@@ -45,7 +45,8 @@ def run(study, pool, workspace):
     factory(workspace, "launch-pool", pool)
     members = factory(workspace, "status")["members"]
     summary = factory(workspace, "ensemble", "--select", "4")
-    factory(workspace, "export", "predictions", "--split", "validation", "--out", workspace / "p")
+    out = workspace / "predictions.npz"
+    factory(workspace, "export", "predictions", "--split", "validation", "--out", out)
     for key in (key for key in summary if key.endswith("_r") and isinstance(summary[key], float)):
         print(f"  {key:28}{summary[key]:7.4f}")
     for adapter in ("none", "lora"):

@@ -23,6 +23,7 @@ _MARKER = "workspace.json"
 _LOCK = "launch.lock"
 _PROGRESS = "progress.json"
 _FOLDERS = ("studies", "training", "media", "scratch")
+_DIGEST = "[0-9a-f]" * 16  # the pattern of the names that `digest` gives
 
 
 class Busy(InputError):
@@ -293,6 +294,14 @@ class Workspace:
         with FileLock(self.root / "ensemble.lock"):
             yield
 
+    @contextmanager
+    def adding_members(self) -> Iterator[None]:
+        """Make commands take turns at checking that a name is free and then taking it."""
+        from filelock import FileLock
+
+        with FileLock(self.root / "members.lock"):
+            yield
+
     def is_launching(self) -> bool:
         try:
             with self.exclusive():
@@ -305,17 +314,24 @@ class Workspace:
         folders = _others(self.root / "studies", self.study_id)
         return sum(len(Shelf(folder / "members").ids()) for folder in folders)
 
-    def discard_stale(self, media_ids: Collection[str]) -> None:
-        """Delete all that the current study, which uses `media_ids`, does not need."""
-        for path in set((self.root / "media").glob("*.arrow")) - set(map(self.media, media_ids)):
+    def discard_stale(self, media_ids: Collection[str]) -> list[str]:
+        """Delete the work that the current study, which uses `media_ids`, does not need.
+
+        Return the deleted paths, relative to the workspace. A user's own files beside them stay.
+        """
+        stored = (self.root / "media").glob(f"{_DIGEST}.arrow")
+        media = set(stored) - set(map(self.media, media_ids))
+        for path in media:
             path.unlink()
             self.media_statistics[path.stem].delete()
-        for folder in [
+        folders = [
             *_others(self.root / "studies", self.study_id),
             *_others(self.root / "training", self.training_id),
             *_others(self.frozen_states.folder.parent, self.study_id),
-        ]:
+        ]
+        for folder in folders:
             shutil.rmtree(folder)
+        return sorted(path.relative_to(self.root).as_posix() for path in [*media, *folders])
 
     @property
     def _study_folder(self) -> Path:
@@ -331,7 +347,8 @@ class _Inner(Workspace):
 
 
 def _others(parent: Path, current: str) -> list[Path]:
-    return [path for path in parent.glob("*") if path.is_dir() and path.name != current]
+    """Return the folders in `parent` that are named by a digest, except for `current`."""
+    return [path for path in parent.glob(_DIGEST) if path.is_dir() and path.name != current]
 
 
 def _remove_if_empty(*folders: Path) -> None:

@@ -2,12 +2,12 @@ import csv
 
 import numpy as np
 
-from factory.outputs import write_npz, write_table
+from factory.outputs import Archive, write_table
 
 
 def test_arrays_may_have_any_name(tmp_path):
     arrays = {"file": np.arange(3), "../<b>/x": np.eye(2), "names": np.array(["=a", "b"])}
-    write_npz(tmp_path / "out", arrays)
+    Archive("test").write_arrays(tmp_path / "out", arrays)
     with np.load(tmp_path / "out") as read:
         np.testing.assert_equal(dict(read), arrays)
 

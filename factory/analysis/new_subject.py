@@ -20,10 +20,12 @@ from factory.analysis.scorer import Scorer
 from factory.analysis.stored import by_subject_and_parcel, store_table
 from factory.ensemble.export import by_recording
 from factory.executors import Executor
-from factory.outputs import require_writable, write_npz
+from factory.outputs import Archive
 from factory.pool.plan import check_trainable
 from factory.study.model import VALIDATION
 from factory.workspace import Workspace
+
+_ARCHIVE = Archive("analyze new-subject")
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,8 @@ def new_subjects(
     validation = study.splits[VALIDATION]
     caveats = there.check(validation)
     if out:
-        require_writable(workspace, out)
-        require_writable(other, out)
+        _ARCHIVE.require_free(workspace, out)
+        _ARCHIVE.require_free(other, out)
     scorer = Scorer.of(other, study, validation)
     few = FewMinutes(other, study, there.windows, usable_minutes(study, minutes))
     splits = study.predicted_splits if out else [validation]
@@ -75,7 +77,7 @@ def new_subjects(
             )
             for key, values in by_recording(split, [*own.values()][-1]).items():
                 arrays[key] = np.fmax(values, arrays.get(key, np.nan))
-        write_npz(out, arrays)
+        _ARCHIVE.write_arrays(out, arrays)
 
     columns = by_subject_and_parcel(study, {f"{name}_r": own.r for name, own in scores.items()})
     name = f"new-subject-{probed.name}-in-{other.study_id}"

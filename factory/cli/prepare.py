@@ -102,6 +102,7 @@ def _describe(result: Prepared, alignment: Alignment) -> str:
         *map(text.plain, result.notes),
         text.unscored(result.unscored_parcels),
         text.stale(result.stale_members),
+        bool(result.discarded) and f"Deleted as stale: {listing(result.discarded, most=10)}.",
         not alignment.misaligned and _timing(alignment),
         *(_warning(one, alignment) for one in alignment.misaligned[:_MOST_WARNINGS]),
         more > 0 and f"{more} more seem misaligned. --json lists them all.",

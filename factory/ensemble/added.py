@@ -29,11 +29,11 @@ class Added:
 def add_members(workspace: Workspace, paths: Sequence[Path], replace: bool = False) -> Added:
     """Add every file, each named by its stem, or none of them if one is at fault."""
     study = Study.load(workspace)
-    existing = {member.name: member for member in stored_members(workspace)}
     recorded = responses(workspace, VALIDATION)[:]
     names: dict[str, Path] = {}
     added = {}
-    with workspace.scratch() as staged:
+    with workspace.adding_members(), workspace.scratch() as staged:
+        existing = {member.name: member for member in stored_members(workspace)}
         for path in with_progress("Reading predictions", paths):
             name = path.stem
             if names.setdefault(name, path) != path:

@@ -7,10 +7,12 @@ import numpy as np
 
 from factory.ensemble.stored import Ensemble
 from factory.errors import InputError
-from factory.outputs import require_writable, write_npz
+from factory.outputs import Archive
 from factory.predictions import find_member, read_predictions
 from factory.study.model import VALIDATION, Split, Study
 from factory.workspace import Workspace
+
+_ARCHIVE = Archive("export predictions")
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,9 @@ def export_predictions(
 ) -> Exported:
     study = Study.load(workspace)
     split = study.predicted_split(split_name)
-    require_writable(workspace, out)
+    _ARCHIVE.require_free(workspace, out)
     arrays = by_recording(split, predict(workspace, study, split, member))
-    write_npz(out, arrays)
+    _ARCHIVE.write_arrays(out, arrays)
     out_of_fold = member is None and split.name == VALIDATION
     return Exported(str(out), len(arrays), split.name, out_of_fold, study.simulated)
 

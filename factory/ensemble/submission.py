@@ -5,14 +5,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
-from zipfile import ZipFile
 
 import numpy as np
 
-from factory.atomic import atomically
 from factory.ensemble.export import by_recording, predict
 from factory.errors import InputError, choices, listing
-from factory.outputs import require_writable
+from factory.outputs import Archive
 from factory.scoring import mean_score, pearson, varies
 from factory.study.algonauts_files import (
     CHALLENGE,
@@ -26,6 +24,7 @@ from factory.study.model import VALIDATION, Split, Study, responses
 from factory.workspace import Workspace
 
 EDGE_ROWS = 5  # that the server drops at each end of a clip
+_ARCHIVE = Archive("export submission", ".zip")
 _AGAIN = "in the Algonauts folder, then `factory prepare` and `factory launch-pool` again."
 
 Submission = dict[str, dict[str, np.ndarray]]  # (rows, parcels) by subject, then by clip
@@ -48,12 +47,12 @@ def export_submission(
     study = Study.load(workspace)
     split = _test_split(workspace, study, split_name)
     clips = _require_every_clip(split)
-    require_writable(workspace, out)
+    _ARCHIVE.require_free(workspace, out)
     plain_r, challenge_r = validation_scores(workspace, study, member)
     submission = _checked(split, predict(workspace, study, split, member), member)
 
     name = f"fmri_predictions_{TEST_SPLITS[split.name].label.replace('-', '_')}.npy"
-    with atomically(out) as partial, ZipFile(partial, "w") as zipped, zipped.open(name, "w") as npy:
+    with _ARCHIVE.writing(out) as zipped, zipped.open(name, "w") as npy:
         _save_for_numpy_1(npy, submission)
     return Submitted(
         str(out), split.name, len(submission), clips, plain_r, challenge_r, study.simulated

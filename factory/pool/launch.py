@@ -14,7 +14,7 @@ from factory.pool.estimate import Estimate, Planner
 from factory.pool.finished import note_backbones
 from factory.pool.grids import NO_OVERRIDES, Overrides, read_pool
 from factory.pool.options import Options
-from factory.pool.plan import Job, check_trainable, with_split_passes
+from factory.pool.plan import Job, check_trainable, require_train_split, with_split_passes
 from factory.pool.progress import Progress
 from factory.pool.schedule import Scheduler
 from factory.pool.status import MemberStatus, record_launch
@@ -38,7 +38,10 @@ def dry_run(
 ) -> Estimate:
     """For the prepared study or, if there is none, for one the size of Algonauts."""
     workspace = Workspace.find(root)
-    shape = Shape.of(Study.load(workspace)) if workspace else ALGONAUTS
+    shape = ALGONAUTS
+    if workspace:
+        require_train_split(study := Study.load(workspace))
+        shape = Shape.of(study)
     missing = _missing(workspace, read_pool(pool, overrides))
     planner = Planner(workspace, shape, missing, options.tower_cache_gb)
     card_gb = math.inf if options.gpu_memory_gb is None else options.gpu_memory_gb

@@ -41,9 +41,13 @@ class Job:
         return f"{first.backbone.label}-{'pass' if self.pass_part else 'start'}"
 
 
-def check_trainable(study: Study) -> None:
+def require_train_split(study: Study) -> None:
     if TRAIN not in study.splits:
         raise InputError("The study has no train split. Add one to study.yaml, and prepare again.")
+
+
+def check_trainable(study: Study) -> None:
+    require_train_split(study)
     if blank := [one.name for one in study.stimuli.values() if not one.readable]:
         raise InputError(
             f"A backbone has nothing to read for {listing(blank)}. In study.yaml, give each its "

@@ -1,9 +1,9 @@
 """A series of parcel values as a 4D image. It is written a volume at a time: whole, it takes GB."""
 
 import gzip
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from factory.bars import with_progress
 from factory.study.atlas import Atlas, paint
 
 _MOST_NIFTI1_ROWS = 2**15 - 1
+_DESCRIPTIONS = {False: b"predicted BOLD", True: b"SIMULATED data: predicted BOLD"}
 
 
 def write_nifti(
-    out: Path, atlas: Atlas, values: np.ndarray, start_s: float, tr_s: float, description: str
+    out: Path, atlas: Atlas, values: np.ndarray, start_s: float, tr_s: float, simulated: bool
 ) -> None:
     """values (rows, parcels). Voxels in no parcel are zero."""
     from nibabel import Nifti1Header, Nifti2Header
@@ -28,7 +29,7 @@ def write_nifti(
     header.set_sform(atlas.affine, "aligned")
     header.set_zooms((*header.get_zooms()[:3], tr_s))
     header.set_xyzt_units("mm", "sec")
-    header["toffset"], header["descrip"] = start_s, description
+    header["toffset"], header["descrip"] = start_s, _DESCRIPTIONS[simulated]
     parcel_at = atlas.volume.ravel(order="F").astype(np.intp)
     with atomically(out) as partial, ExitStack() as stack:
         file: Any = stack.enter_context(partial.open("wb"))
@@ -37,3 +38,16 @@ def write_nifti(
         header.write_to(file)
         for row in with_progress(f"Writing {out}", values):
             file.write(paint(parcel_at, row, outside=0).data)
+
+
+def is_predicted_image(path: Path) -> bool:
+    """Return whether the file's header has the description that `write_nifti` gives."""
+    import nibabel
+    from nibabel.filebasedimages import ImageFileError
+    from nibabel.spatialimages import HeaderDataError
+
+    with suppress(ImageFileError, HeaderDataError, EOFError, OSError):
+        image = nibabel.load(path)
+        is_volume = isinstance(image, nibabel.Nifti1Image)
+        return is_volume and cast(Any, image.header)["descrip"].item() in _DESCRIPTIONS.values()
+    return False

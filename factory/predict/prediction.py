@@ -10,13 +10,16 @@ import numpy as np
 
 from factory.bars import with_progress
 from factory.errors import InputError
-from factory.outputs import require_writable, write_npz, write_table
+from factory.outputs import Archive, require_replaceable, require_writable, write_table
 from factory.predict.formats import NIFTI, SUFFIXES, Pathlike, as_path, beside, suffix_of
-from factory.predict.nifti import write_nifti
+from factory.predict.nifti import is_predicted_image, write_nifti
 from factory.predict.word_table import save_beside
 from factory.study.atlas import Atlas
 from factory.study.transcript import Transcript
 from factory.workspace import Workspace
+
+_ARCHIVE = Archive("predict")
+_FIRST_COLUMNS = ("level", "subject", "simulated", "time_s")
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,11 @@ class Prediction:
             require_savable(file, self.atlas, self.inputs, self.workspace)
         words = save_beside(out, self.transcribed) if self.transcribed else None
         if suffix == ".npz":
-            write_npz(out, self._arrays())
+            _ARCHIVE.write_arrays(out, self._arrays())
         elif suffix in NIFTI:
-            label = "SIMULATED data: predicted BOLD" if self.simulated else "predicted BOLD"
+            start_s = float(self.times_s[0])
             for file, values in series.items():
-                write_nifti(file, self.atlas, values, float(self.times_s[0]), self.tr_s, label)
+                write_nifti(file, self.atlas, values, start_s, self.tr_s, self.simulated)
         else:
             count = 1 + (1 + len(self.responses)) * len(self.times_s)
             write_table(out, with_progress(f"Writing {out}", self._table(), count))
@@ -95,7 +98,7 @@ class Prediction:
         return {**self.responses, **{mark + name: values for name, values in others.items()}}
 
     def _table(self) -> Iterator[Sequence[object]]:
-        yield "level", "subject", "simulated", "time_s", *self.parcels
+        yield *_FIRST_COLUMNS, *self.parcels
         subjects = [("subject", name, values) for name, values in self.responses.items()]
         for level, name, values in [*subjects, ("group", "", self.group)]:
             for time_s, row in zip(self.times_s.tolist(), values, strict=True):
@@ -122,3 +125,14 @@ def require_savable(
             f"{out} needs an atlas with a volume. Name an .npz or .tsv file, or add `atlas` with "
             "a `volume` to study.yaml and run `factory prepare` again, which keeps the members."
         )
+    if suffix_of(out) == _ARCHIVE.ending:
+        _ARCHIVE.require_free(workspace, out)
+    else:
+        is_own = is_predicted_image if suffix_of(out) in NIFTI else _is_predicted_table
+        require_replaceable(out, _ARCHIVE.command, is_own)
+
+
+def _is_predicted_table(path: Path) -> bool:
+    headers = tuple(separator.join(_FIRST_COLUMNS).encode() for separator in ",\t")
+    with path.open("rb") as file:
+        return file.read(len(headers[0])) in headers

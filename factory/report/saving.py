@@ -7,7 +7,7 @@ from pathlib import Path
 
 from factory.atomic import atomically
 from factory.errors import InputError, listing
-from factory.outputs import require_writable
+from factory.outputs import require_ending, require_replaceable, require_writable
 from factory.workspace import Workspace
 
 GENERATOR = "factory report"  # in the page's head
@@ -20,8 +20,8 @@ def figures_folder(out: Path) -> Path:
 
 def require_free(workspace: Workspace, out: Path) -> None:
     require_writable(workspace, out)
-    if out.exists() and not _is_report(out):
-        raise InputError(f"{out} exists and is no report. Move it, or name another --out.")
+    require_replaceable(out, "report", _is_report)
+    require_ending(out, ".html", ".htm")
     if (folder := figures_folder(out)).exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and the figures go there. Name another --out.")
 
@@ -52,11 +52,8 @@ def save(out: Path, page: str, drawn: Path) -> None:
 
 
 def _is_report(path: Path) -> bool:
-    if not path.is_file():
-        return False
     with path.open("rb") as file:
-        head = file.read(1000)
-    return not head or f'<meta name="generator" content="{GENERATOR}">'.encode() in head
+        return f'<meta name="generator" content="{GENERATOR}">'.encode() in file.read(1000)
 
 
 def _line(path: Path) -> str:

@@ -10,7 +10,7 @@ from factory.atomic import Lease
 from factory.cluster import ray_cluster
 from factory.entries import digest
 from factory.errors import InputError, listing
-from factory.outputs import require_writable
+from factory.outputs import require_ending, require_writable
 from factory.pool.launch import require_means
 from factory.pool.plan import check_trainable, plan_jobs
 from factory.pool.work import Setting
@@ -109,6 +109,7 @@ def run_screen(
     out = PoolFile(options.out or Path(f"{space.path.stem}-pool.yaml"), search_id, options.replace)
     require_writable(workspace, out.path)
     out.require_free()
+    require_ending(out.path, ".yaml", ".yml")
 
     with workspace.launching() as lease:
         ended_before = sum(trial.state != "open" for trial in trials.all())

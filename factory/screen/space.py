@@ -56,7 +56,9 @@ class Range:
     def __post_init__(self) -> None:
         if self.low >= self.high:
             raise ValueError(f"low must be below high, and {self.low:g} is not.")
-        if self.log and self.low <= 0:
+        if self.low < 0:
+            raise ValueError(f"no recipe key can be negative, and low is {self.low:g}.")
+        if self.log and self.low == 0:
             raise ValueError("a log scale needs a low above 0.")
 
     @property

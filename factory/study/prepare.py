@@ -38,6 +38,7 @@ class Prepared:
     rows: dict[str, int]
     unscored_parcels: int  # pairs of subject and parcel that are constant or missing in validation
     stale_members: int
+    discarded: list[str]  # the paths that were deleted, relative to the workspace
     simulated: bool
     notes: list[str]
 
@@ -91,8 +92,7 @@ def prepare(
         workspace.claim()
         atlas.write(workspace.atlas)
         workspace.store_study(study.to_record(), responses, to_table(transcripts))
-        if discard_stale:
-            workspace.discard_stale(used)
+        discarded = workspace.discard_stale(used) if discard_stale else []
     return Prepared(
         subjects=len(study.subjects),
         parcels=study.parcels,
@@ -101,6 +101,7 @@ def prepare(
         rows={name: split.rows for name, split in study.splits.items()},
         unscored_parcels=int(np.size(scored) - np.sum(scored)),
         stale_members=workspace.stale_members(),
+        discarded=discarded,
         simulated=study.simulated,
         notes=[*spec.notes, *on_lengths, *_remarks(workspace, spec, study)],
     )

@@ -146,8 +146,11 @@ def test_a_signal_to_a_worker_the_driver_or_everything_checkpoints_and_leaves_no
         (["prepare", "gone.yaml"], "gone.yaml does not exist"),
         (["launch-pool", "smalltext"], "Did you mean small-text"),
         (["ensemble"], "is empty"),
-        (["export", "predictions", "--split", "validation", "--out", "x"], "no ensemble yet"),
-        (["export", "predictions", "--split", "valid", "--out", "x"], "Did you mean validation"),
+        (["export", "predictions", "--split", "validation", "--out", "x.npz"], "no ensemble yet"),
+        (
+            ["export", "predictions", "--split", "valid", "--out", "x.npz"],
+            "Did you mean validation",
+        ),
     ],
 )
 def test_a_mistake_gets_a_message_and_changes_nothing(folder, arguments, cause):

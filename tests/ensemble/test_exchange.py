@@ -1,5 +1,7 @@
 """Predictions in, by `add-members`, and out, by `export predictions`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -27,7 +29,7 @@ def workspace(tmp_path):
 
 
 def exported(workspace, split, member=None):
-    path = workspace.root.parent / "out"
+    path = workspace.root.parent / "out.npz"
     export_predictions(workspace, split, path, member)
     return dict(np.load(path))
 
@@ -76,3 +78,30 @@ def test_replacing_a_member_must_be_asked_for_and_outdates_the_ensemble(workspac
     add_arrays(workspace, {"mine": arrays(2)}, replace=True)
     with pytest.raises(InputError, match="Run `factory ensemble` again"):
         exported(workspace, "test")
+
+
+def test_an_export_replaces_only_an_earlier_export(workspace, tmp_path):
+    add_arrays(workspace, {"one": arrays(1)})
+    for _ in range(2):
+        export_predictions(workspace, "test", tmp_path / "out.npz", "one")
+    before = snapshot(tmp_path)
+    for name, cause in [
+        ("one.npz", "not known as an earlier output"),
+        ("study.yaml", "End its name in .npz"),
+        ("0.npy", "End its name in .npz"),
+        ("new.csv", "End its name in .npz"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            export_predictions(workspace, "test", tmp_path / name, "one")
+    assert snapshot(tmp_path) == before
+
+
+def test_of_two_members_that_are_added_at_once_under_one_name_one_is_refused(workspace, tmp_path):
+    paths = [tmp_path / str(seed) / "same.npz" for seed in range(2)]
+    for seed, path in enumerate(paths):
+        path.parent.mkdir()
+        np.savez(path, **arrays(seed))
+    with ThreadPoolExecutor(2) as threads:
+        calls = [threads.submit(add_members, workspace, [path]) for path in paths]
+    (error,) = filter(None, (call.exception() for call in calls))
+    assert "other predictions named same" in str(error)

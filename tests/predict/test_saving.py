@@ -6,6 +6,7 @@ import nibabel
 import numpy as np
 import pytest
 
+from factory.ensemble.export import export_predictions
 from factory.errors import InputError
 from factory.predict.nifti import write_nifti
 from factory.predict.predictor import Predictor
@@ -105,6 +106,23 @@ def test_a_wrong_output_is_refused_before_any_work(lab, prediction, monkeypatch,
     with pytest.raises(InputError, match=message):
         prediction.save(lab.folder / out)
     assert snapshot(lab.folder) == before
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.tsv", "a.csv", "a.nii", "a.nii.gz"])
+def test_a_prediction_replaces_only_an_earlier_prediction(lab, prediction, tmp_path, name):
+    out = tmp_path / name
+    for _ in range(2):
+        prediction.save(out)
+    if ".nii" in name:
+        nibabel.save(nibabel.load(lab.folder / "labels.nii"), out)
+    else:
+        export_predictions(lab.workspace, "test", tmp_path / "other.npz")
+        out.write_bytes((tmp_path / "other.npz" if ".npz" in name else lab.words).read_bytes())
+    for content in (out.read_bytes(), b"notes"):
+        out.write_bytes(content)
+        with pytest.raises(InputError, match="not known as an earlier output of `factory predict`"):
+            prediction.save(out)
+        assert out.read_bytes() == content
 
 
 def test_an_image_needs_a_volume(prediction, tmp_path):

@@ -43,7 +43,8 @@ def test_the_page_replaces_only_a_report(hostile, tmp_path):
     (tmp_path / "a-figures").write_text("mine")
     before = snapshot(tmp_path)
     for out, cause in [
-        (tmp_path / "thesis.html", "is no report"),
+        (tmp_path / "thesis.html", "not known as an earlier output of `factory report`"),
+        (tmp_path / "a.pdf", "End its name in .html"),
         (tmp_path / "a.html", "is a file"),
         (tmp_path / "absent" / "a.html", "a folder that exists"),
         (workspace.root / "workspace.json", "workspace's own"),

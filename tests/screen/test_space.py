@@ -52,6 +52,7 @@ def test_shipped_spaces_are_read_by_name_and_take_another_backbone(path):
         (GPT2 + "search: {rank: {low: 8, high: 999}}", "from 1 to 256"),
         (GPT2 + "search: {rank: {min: 1, max: 4}}", "unknown key min"),
         (GPT2 + "search: {lead_s: {low: 0, high: 9, log: true}}", "a low above 0"),
+        (GPT2 + "search: {lead_s: {low: -9, high: 9}}", "no recipe key can be negative"),
         (GPT2 + "search: {readout: {low: 0, high: 9}}", "List its choices"),
         (GPT2 + "search: {pack_size: [1, 2]}", "changes no score"),
         (GPT2 + "search: {backbone: [gpt2, distilgpt2]}", "both recipe and search"),

@@ -136,6 +136,17 @@ def test_changed_data_sets_members_aside_until_it_is_changed_back_or_discarded(f
     assert (run(folder).stale_members, members()) == (0, 0)
 
 
+def test_discarding_names_what_it_deleted_and_spares_the_users_own_folders(folder):
+    run(folder)
+    earlier = Workspace.open(folder / "workspace")
+    mine = [earlier.root / place / "mine" for place in ("studies", "training")]
+    for path in mine:
+        path.mkdir(parents=True)
+    prepared = run(folder, ("two.npy", "three.npy"), discard_stale=True)
+    assert prepared.discarded == [f"studies/{earlier.study_id}"]
+    assert all(path.is_dir() for path in mine)
+
+
 def test_episodes_change_the_folds_but_not_the_members(folder):
     run(folder)
     before = Workspace.open(folder / "workspace")
