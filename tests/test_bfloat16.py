@@ -18,6 +18,7 @@ import yaml
 import factory
 from benchmarks.gpu.setting import TINY, random_study
 from factory.adapters import ADAPTERS
+from factory.analysis.probed import Probed
 from factory.backbones.attention import cpu_attention
 from factory.demo.simulate import Design, simulate
 from factory.devices import CPU_DTYPE_VARIABLE, default_device, default_dtype
@@ -32,6 +33,7 @@ from factory.training.data import Data
 from factory.training.pace import Stopped
 from factory.training.pack import train_pack
 from factory.training.start import do_shared_work
+from factory.training.trained import Trained
 from factory.workspace import Workspace
 from tests import commands
 from tests.support import (
@@ -195,6 +197,16 @@ def test_a_member_that_was_trained_in_float32_stays_in_it_on_a_cpu(tiny, workspa
             del manifest["backbone"]["float32_on_cpu"]
             (folder / "member.json").write_text(json.dumps(manifest))
         assert_predicts_as_stored(workspace, factory.load(folder), one.name)
+
+
+def test_twins_of_different_precisions_share_one_backbone(tiny, workspace, monkeypatch):
+    frozen, adapted = (member(tiny(), adapter=adapter, **KEYS) for adapter in ("none", "lora"))
+    with monkeypatch.context() as patch:
+        patch.setenv(CPU_DTYPE_VARIABLE, "float32")
+        launch(workspace, [frozen], CPU)
+    launch(workspace, [adapted], CPU)
+    first, second = Trained.several(workspace, Probed.find(workspace, adapted.name).members, CPU)
+    assert first.backbone is second.backbone
 
 
 @pytest.mark.slow

@@ -40,7 +40,9 @@ class Probed:
         member = member_of(workspace, stored)
         twin = everyone.get(Member.of(replace(member.recipe, adapter="none"), member.backbone).id)
         if with_twin and twin and not member.is_frozen:
-            return cls(workspace, [twin, stored], [member_of(workspace, twin), member])
+            # The two share the towers' outputs, so they must run in the same precision.
+            frozen = replace(member_of(workspace, twin), backbone=member.backbone)
+            return cls(workspace, [twin, stored], [frozen, member])
         return cls(workspace, [stored], [member])
 
     @property

@@ -1,4 +1,8 @@
-"""Trade time for memory, layer by layer. Attention is the dearest part, and never runs twice."""
+"""Trade time for memory, layer by layer.
+
+PyTorch's fused attention is the dearest part, and never runs twice. A CPU's tiled attention keeps
+too much memory for that, and is recomputed with its layer.
+"""
 
 from collections.abc import Callable
 from enum import Enum, auto

@@ -94,6 +94,8 @@ def find_backbone(reference: str, folder: Path) -> BackboneSpec:
     spec = parse(BackboneSpec, document, str(path))
     if not spec.is_pretrained:
         raise InputError(f"{path}: weights_seed is a recipe key. Move it to the pool.")
+    if internal := document.keys() & {"float32_on_cpu", "unit_key_norms"}:
+        raise InputError(f"{path}: only a finished member sets {min(internal)}. Remove it.")
     return replace(
         spec,
         model=_locate(spec.model, path.parent),
