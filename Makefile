@@ -42,7 +42,7 @@ test: lint
 	$(PYTEST)
 
 quick: lint
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) --quick
 
 gpu-wheels: $(INSTALLED)
 	rm -rf $(GPU_WHEELS)

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -13,9 +14,24 @@ settings.load_profile("seeded")
 os.environ.setdefault("FACTORY_CPU_DTYPE", "float32")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run the subset of `make quick`")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With --quick, keep the first and the last case of each test that is not marked slow."""
+    if config.option.quick:
+        fast = (item for item in items if not item.get_closest_marker("slow"))
+        cases = defaultdict(list)
+        for item in fast:
+            cases[item.function].append(item)
+        kept = {case for own in cases.values() for case in (own[0], own[-1])}
+        items[:] = [item for item in items if item in kept]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def skip_unmarked_slow_tests(pytestconfig):
-    """Under `-m "not slow"`, skip any test as soon as it starts another Python or Ray.
+    """With --quick, skip any test as soon as it starts another Python or Ray.
 
     `make quick` thus stays quick when a new test lacks the marker.
     """
@@ -28,7 +44,7 @@ def skip_unmarked_slow_tests(pytestconfig):
         start(process, args, *others, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        if pytestconfig.option.markexpr == "not slow":
+        if pytestconfig.option.quick:
             patch.setattr(subprocess.Popen, "__init__", start_or_skip)
         yield
 

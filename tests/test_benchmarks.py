@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from benchmarks import pack, sliding_window
 from benchmarks.ensemble import __main__ as ensemble
@@ -15,6 +16,7 @@ from factory.predictions import read_z
 from tests.support import member, simulated_study
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_at_a_tiny_size(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--out", tmp_path / "gpu.json"]
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
@@ -24,6 +26,7 @@ def test_the_gpu_check_runs_at_a_tiny_size(tmp_path):
     assert max(results["error_from_float32"]["ours"].values()) < 1e-3
 
 
+@pytest.mark.slow
 def test_the_ensemble_s_tables_are_printed_at_a_tiny_size(capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["ensemble", "--quick"])
     ensemble.main()

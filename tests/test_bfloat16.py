@@ -137,6 +137,7 @@ def test_tiled_attention_equals_pytorchs_in_outputs_and_gradients(
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.slow
 def test_each_adapter_trains_as_in_float32_and_predicts_as_it_was_stored(
     tiny, workspace, monkeypatch, adapter
 ):
@@ -151,6 +152,7 @@ def test_each_adapter_trains_as_in_float32_and_predicts_as_it_was_stored(
 
 
 @pytest.mark.parametrize("family", OMNI_FAMILIES)
+@pytest.mark.slow
 def test_each_family_trains_on_a_film(tiny, tmp_path, family):
     workspace = random_study(tmp_path, replace(TINY, frame=(32, 32), training_windows=3))
     one = member(tiny(family), lead_s=2, chunk_s=4, **KEYS)
@@ -161,6 +163,7 @@ def test_each_family_trains_on_a_film(tiny, tmp_path, family):
     assert all(weight.any() for weight in run.arrays("adapter/").values())
 
 
+@pytest.mark.slow
 def test_a_launch_that_is_stopped_and_packed_anew_ends_as_one_that_never_was(tiny, workspace):
     members = [member(tiny("gpt2"), seed=seed, learning_rate=0.003, **KEYS) for seed in range(2)]
     members += [member(tiny("gpt2"), adapter="none", readout="cross_attention", **KEYS)]
@@ -179,6 +182,7 @@ def test_a_launch_that_is_stopped_and_packed_anew_ends_as_one_that_never_was(tin
     assert_predicts_as_stored(stopped, factory.load(stopped.root))
 
 
+@pytest.mark.slow
 def test_a_member_that_was_trained_in_float32_stays_in_it_on_a_cpu(tiny, workspace, monkeypatch):
     monkeypatch.setattr("factory.predict.passes.default_device", lambda: CPU)
     exact, rounded = (member(tiny(), seed=seed, **KEYS) for seed in range(2))

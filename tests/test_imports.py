@@ -95,6 +95,7 @@ def loaded_by(code):
     return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
 
 
+@pytest.mark.slow
 def test_training_runs_on_a_bare_gpu_machine():
     absent = ["ray", "av", "optuna", "pydantic", "praatio", "nibabel", "nilearn"]
     modules = ["study.prepare", "training.pack", "backbones.causal_lm", "adapters.lora"]

@@ -20,6 +20,7 @@ def scores(workspace, members, device=CPU, **options):
     return [by_id[one.id] for one in members]
 
 
+@pytest.mark.slow
 def test_each_family_improves_on_the_frozen_backbone(tiny, device, tmp_path):
     workspace = simulated_study(tmp_path, rows=150, training_episodes=6, noise_sd=0.3)
     # The readout is narrow and cannot move, so only an adapter can gain.
@@ -34,6 +35,7 @@ def test_each_family_improves_on_the_frozen_backbone(tiny, device, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["ia3_experts", "bottleneck_ffn", "full"])
+@pytest.mark.slow
 def test_a_run_resumes_bit_for_bit_and_is_loaded_as_it_was_stored(tiny, tmp_path, kind):
     keys = {"adapter": kind, "learning_rate": 0.01, "tap_layer": 1, "width": 8}
     one = member(tiny("qwen3_omni"), **keys)

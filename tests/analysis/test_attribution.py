@@ -78,6 +78,7 @@ def test_shapley_weights_give_the_mean_gain_over_every_order(players):
     np.testing.assert_allclose(shapley_weights(players) @ values, expected)
 
 
+@pytest.mark.slow
 def test_parcels_that_follow_one_stream_are_attributed_to_it(attributed):
     assert attributed.simulated
     for one in attributed.members:

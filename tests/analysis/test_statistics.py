@@ -57,6 +57,7 @@ def test_the_interval_of_a_mean_is_students():
 
 
 @pytest.mark.parametrize(("subjects", "episodes", "rows"), [(8, 1, 120), (4, 5, 60), (4, 24, 30)])
+@pytest.mark.slow
 def test_intervals_cover_the_truth(few_draws, subjects, episodes, rows):
     rng, timeline = np.random.default_rng(0), full_timeline(subjects, episodes, rows)
     episode_sd = 0.3 * (episodes > 1)
@@ -71,6 +72,7 @@ def test_intervals_cover_the_truth(few_draws, subjects, episodes, rows):
     assert 0.92 <= np.mean(hits) <= 0.99
 
 
+@pytest.mark.slow
 def test_noise_predictors_are_rarely_told_apart_on_real_recordings(few_draws, alice, tmp_path):
     prepare(alice, tmp_path)
     workspace = Workspace.open(tmp_path)

@@ -50,6 +50,7 @@ def edited(workspace, folder, edit):
     return Workspace.open(folder / "workspace")
 
 
+@pytest.mark.slow
 def test_the_command_carries_a_shared_tuning_to_another_tr(home, other):
     result = factory(home.root.parent, "analyze", "transfer", "--to", other.root)
     frozen, adapted = result["members"]

@@ -38,5 +38,6 @@ def test_it_compiles_for_an_a100_without_spills(tmp_path):
     assert spilled_bytes(compiled, tmp_path) == 0
 
 
+@pytest.mark.slow
 def test_it_is_right_under_the_interpreter():
     assert "8 passed" in interpret(__file__, "-k", "plain_loop")

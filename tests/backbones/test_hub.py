@@ -36,6 +36,7 @@ def cached(folder, model, name):
 
 
 @pytest.mark.parametrize("command", ["fetch", "launch-pool"])
+@pytest.mark.slow
 def test_a_gated_model_without_a_token_is_refused_before_any_download(tmp_path, hub, command):
     before = snapshot(simulated_study(tmp_path).root)
     pool = pool_of(tmp_path, "lab/open", "lab/gated")

@@ -87,6 +87,7 @@ def test_states_equal_those_of_the_stock_processor_and_forward(backbone, keys):
     assert errors_from_stock(backbone, excerpt(**keys)).max() < 1e-4
 
 
+@pytest.mark.slow
 def test_the_cut_decoder_equals_the_whole_one_at_the_tap(spec, device):
     tap, depth = tap_of(spec, Recipe("")), tap_of(spec, Recipe("", tap_depth=1))
     unload()

@@ -67,6 +67,7 @@ def test_our_pass_equals_the_stock_one_at_the_default_tap(cut, device, name):
 
 
 @each_backbone
+@pytest.mark.slow
 def test_the_check_before_a_launch_accepts_bfloat16(cut, device, name):
     stop_s = 20 if name == "gemma-4-e2b" else 5  # Twenty seconds overflow its sliding window.
     check_against_stock(load(cut(name), device, torch.bfloat16), excerpt(0, stop_s, 3), name)

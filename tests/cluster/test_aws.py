@@ -96,6 +96,7 @@ def test_the_file_passes_the_schemas_of_ray_and_of_run_instances(unedited):
     assert not any("pip install" in command for command in config["head_setup_commands"])
 
 
+@pytest.mark.slow
 def test_a_head_and_a_spot_worker_start_with_only_ssh_open_and_no_token_in_sight(
     aws, path, monkeypatch, capfd
 ):

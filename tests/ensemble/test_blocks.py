@@ -86,6 +86,7 @@ def test_a_second_selection_reads_nothing_and_gives_what_a_first_would(tmp_path,
     assert not reads
 
 
+@pytest.mark.slow
 def test_kept_work_is_replaced_when_it_no_longer_serves(tmp_path, pool, reads):
     bold, members = pool
     workspace = pool_workspace(tmp_path, bold, members)

@@ -30,6 +30,7 @@ def uniform_on_test(workspace, members):
 
 
 @pytest.mark.parametrize("episodes", [5, 1])
+@pytest.mark.slow
 def test_scores_from_moments_equal_those_on_the_rows(tmp_path, episodes):
     bold, members = simulate_pool([*BY_PARCEL, 0.5])
     bold[0, :, 0], bold[1, :EPISODE_ROWS, 1], bold[1, 700:705] = np.nan, 3.0, np.nan
@@ -80,6 +81,7 @@ def test_trained_members_start_from_their_own_plain_mean(tmp_path):
     assert summary.out_of_fold_r == pytest.approx(summary.uniform_r, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_members_of_pure_noise_score_zero(tmp_path):
     scores = []
     for seed in range(5):
@@ -98,6 +100,7 @@ def test_members_of_pure_noise_score_zero(tmp_path):
 
 
 @pytest.mark.parametrize("episodes", [5, 1])
+@pytest.mark.slow
 def test_a_fold_s_targets_cannot_change_its_weights_or_selection(tmp_path, episodes):
     bold, members = simulate_pool([*BY_PARCEL, 0, 0])
     ensembles = []
@@ -145,6 +148,7 @@ def test_selection_finds_members_that_complement_each_other(tmp_path):
         (Pool(24, 1000, "a few by parcel", parcels=6), 0.01),
     ],
 )
+@pytest.mark.slow
 def test_no_peer_does_better_on_untouched_rows(pool, least_lead):
     *peers, ours = simulated_scores(pool, seed=0)[:-3]
     assert ours - max(peers) > least_lead

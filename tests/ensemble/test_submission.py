@@ -12,6 +12,7 @@ from scipy.stats import pearsonr, zscore
 from factory.ensemble.export import export_predictions
 from factory.ensemble.submission import export_submission, validation_scores
 from factory.errors import InputError
+from factory.outputs import Archive
 from factory.study.model import Study
 from factory.study.prepare import prepare
 from factory.workspace import Workspace
@@ -141,10 +142,11 @@ def test_the_ensemble_is_submitted_with_its_out_of_fold_score(tree, tmp_path, se
 
 def refused(workspace, split, message):
     out = workspace.root.parent / "out.zip"
-    out.write_text("an earlier submission")
+    Archive("export submission", ".zip").write_arrays(out, {"earlier": np.ones(1)})
+    earlier = out.read_bytes()
     with pytest.raises(InputError, match=message):
         export_submission(workspace, split, out, "one")
-    assert out.read_text() == "an earlier submission"
+    assert out.read_bytes() == earlier
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,7 @@ def test_peft_refuses_a_model_in_which_it_would_skip_the_weights(tiny, tmp_path)
 
 
 @pytest.mark.parametrize("key", ["lora", "head", "frozen", "ia3", "bottleneck", "full", "trio"])
+@pytest.mark.slow
 def test_an_exported_member_predicts_the_same_with_no_workspace(
     lab, key, tmp_path, capsys, monkeypatch
 ):
@@ -117,6 +118,7 @@ def exported(lab, tmp_path):
     return tmp_path / "member"
 
 
+@pytest.mark.slow
 def test_the_card_is_true_and_its_code_runs(lab, exported, monkeypatch):
     card = (exported / "README.md").read_text()
     assert "SIMULATED" in card

@@ -82,7 +82,7 @@ def test_images_hold_each_parcel_on_its_voxels(lab, prediction, tmp_path, suffix
 def test_an_image_is_never_whole_in_memory(tmp_path):
     atlas = Atlas(("a",), ("",), np.zeros((30, 30, 30), np.int16), np.eye(4))
     tracemalloc.start()
-    write_nifti(tmp_path / "out.nii", atlas, np.ones((200, 1), np.float32), 0, 2, "")
+    write_nifti(tmp_path / "out.nii", atlas, np.ones((200, 1), np.float32), 0, 2, False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (tmp_path / "out.nii").stat().st_size / 10

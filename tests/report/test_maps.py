@@ -32,6 +32,7 @@ def across(view, parcels):
     return np.nonzero(np.isin(view.parcel, parcels))[1].mean() / view.parcel.shape[1]
 
 
+@pytest.mark.slow
 def test_the_demos_parcels_lie_where_their_streams_are_expected(workspace):
     atlas = Atlas.load(workspace)
     assert atlas.regions == ("words", "picture", "sound") * 8

@@ -237,6 +237,7 @@ def test_no_label_is_cut_off_a_single_map_by_name(hostile):
         assert label.get_window_extent().height < figure.bbox.height
 
 
+@pytest.mark.slow
 def test_the_first_formats_workspace_gets_a_report(tmp_path):
     root = shutil.copytree(Path(__file__).parents[1] / "workspaces" / "format-1", tmp_path / "old")
     assert "An earlier version built" in Path(write_report(Workspace.open(root)).out).read_text()
@@ -252,6 +253,7 @@ def test_controls_are_kept_out_of_the_adapters_gain(tmp_path):
     assert {(row[0], row[2].value) for row in table.rows} == {("x", 1), ("x, random weights", 1)}
 
 
+@pytest.mark.slow
 def test_an_analysis_is_outdated_by_what_it_rests_on_and_by_nothing_else(tmp_path):
     bold, members = simulate_pool([1, 0.5, 0.2])
     bold[1] += bold[0]
@@ -276,6 +278,7 @@ def test_an_analysis_is_outdated_by_what_it_rests_on_and_by_nothing_else(tmp_pat
     assert outdated() == old
 
 
+@pytest.mark.slow
 def test_attribution_maps_sum_to_each_parcels_r(tmp_path, tiny, monkeypatch, capsys):
     from factory.analysis.attribution import attribution
     from tests.analysis.probing import printed, train_twins

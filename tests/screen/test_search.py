@@ -78,6 +78,7 @@ def screen(tiny, device):
     return screen
 
 
+@pytest.mark.slow
 def test_a_planted_best_setting_is_found_and_pruning_saves_steps(screen, tmp_path, updates):
     """Parcels follow five topics, which one or two components cannot hold, and commas hide the
     words from a backbone that does not adapt."""
@@ -103,6 +104,7 @@ def test_a_planted_best_setting_is_found_and_pruning_saves_steps(screen, tmp_pat
     assert workspace.stale_members() == 0
 
 
+@pytest.mark.slow
 def test_other_splits_play_no_part_and_changed_training_data_starts_afresh(screen, tmp_path):
     simulated_study(tmp_path, **SMALL)
     first = screen(tmp_path, RATES)
@@ -126,6 +128,7 @@ def test_other_splits_play_no_part_and_changed_training_data_starts_afresh(scree
 
 
 @pytest.mark.parametrize("checkpoint_s", [0, math.inf])
+@pytest.mark.slow
 def test_a_search_that_is_killed_moved_and_extended_equals_an_undisturbed_one(
     screen, tmp_path, updates, checkpoint_s
 ):

@@ -46,6 +46,7 @@ def test_targets_shift_by_half_of_their_own_recordings_training_rows(tmp_path):
         np.testing.assert_array_equal(shifted[own], np.roll(recorded[own], -(len(segment) // 2), 0))
 
 
+@pytest.mark.slow
 def test_shifted_targets_remove_the_adapters_gain_and_the_refit_is_still_aligned(tiny, tmp_path):
     workspace = simulated_study(tmp_path, rows=150, training_episodes=6, noise_sd=0.3)
     # The readout is narrow and cannot move, so only an adapter can gain.
@@ -81,6 +82,7 @@ def test_streams_that_cannot_be_dropped_are_refused(streams, cause):
         member(ANY, dropped_streams=streams)
 
 
+@pytest.mark.slow
 def test_a_dropped_stream_reaches_neither_the_backbone_nor_the_readout(tiny, tmp_path):
     """Parcels follow words, picture and sound in turn."""
     design = {"parcels": 6, "rows": 30, "training_episodes": 6, "validation_episodes": 3}
@@ -96,6 +98,7 @@ def test_a_dropped_stream_reaches_neither_the_backbone_nor_the_readout(tiny, tmp
     assert workspace.starts[blind.start_id].record()["streams"] == ["audio", "text"]
 
 
+@pytest.mark.slow
 def test_all_the_controls_at_once_resume_to_the_same_bits_on_a_fresh_worker(tiny, tmp_path):
     design = {"films": True, "rows": 16, "training_episodes": 2, "validation_episodes": 1}
     whole = simulated_study(tmp_path, **design)

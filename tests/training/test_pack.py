@@ -33,6 +33,7 @@ def prepare_again(folder, edit=lambda document: None):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "short-gpt2"])
+@pytest.mark.slow
 def test_a_member_trained_in_a_pack_equals_the_same_member_alone(
     tiny, device, tmp_path, monkeypatch, decoded, name
 ):
@@ -59,6 +60,7 @@ def test_a_member_trained_in_a_pack_equals_the_same_member_alone(
 
 @pytest.mark.parametrize(("tr_s", "start_s"), [(0.8, 0), (1.49, -6.0), (2.5, 31.3)])
 @pytest.mark.parametrize("readout", ["linear", "cross_attention"])
+@pytest.mark.slow
 def test_a_planted_response_is_recovered_only_on_the_right_clock(
     tiny, device, tmp_path, tr_s, start_s, readout
 ):
@@ -77,6 +79,7 @@ def test_a_planted_response_is_recovered_only_on_the_right_clock(
     assert abs(stored_members(workspace)[0].validation_r) < 0.15
 
 
+@pytest.mark.slow
 def test_training_improves_the_adapter(tiny, device, tmp_path):
     workspace = simulated_study(tmp_path, rows=150, training_episodes=6, noise_sd=0.3)
     keys = {"width": 16, "epochs": 3, "window_trs": 15, "lead_s": 5.0, "readout_learning_rate": 0.0}
@@ -170,6 +173,7 @@ def test_uneven_recordings_are_masked_and_still_recovered(tiny, device, tmp_path
     assert stored_members(workspace)[0].validation_r > 0.5
 
 
+@pytest.mark.slow
 def test_readouts_on_one_adapter_share_its_passes_and_its_gain(tiny, device, tmp_path, decoded):
     workspace = simulated_study(tmp_path, rows=150, training_episodes=6, noise_sd=0.3)
     keys = {"width": 16, "epochs": 3, "window_trs": 15, "lead_s": 5.0, "learning_rate": 0.003}
@@ -192,6 +196,7 @@ def test_readouts_on_one_adapter_share_its_passes_and_its_gain(tiny, device, tmp
     assert r[members[1].id] > r[members[1].head.id] + 0.05
 
 
+@pytest.mark.slow
 def test_a_pack_that_runs_out_of_memory_shrinks_and_goes_on(tiny, device, tmp_path, monkeypatch):
     members = [member(tiny(), seed=seed) for seed in range(4)]
     expected = train(simulated_study(tmp_path / "roomy"), members, device)

@@ -115,6 +115,7 @@ def test_a_stop_repeats_no_pass_of_the_backbone(fresh, packs, decoded, monkeypat
     assert len(decoded) == passes
 
 
+@pytest.mark.slow
 def test_films_with_hidden_streams_resume_to_the_same_bits_whatever_is_cached(tiny, tmp_path):
     design = {"films": True, "rows": 16, "training_episodes": 2, "validation_episodes": 1}
     whole = simulated_study(tmp_path, **design)

@@ -14,6 +14,7 @@ from tests.support import member, simulated_study
     [[{"seed": 1}], [{"fit_readout": "gated_mlp"}, {"fit_readout": "cross_attention"}]],
     ids=["two adapters", "heads on one adapter"],
 )
+@pytest.mark.slow
 def test_the_share_rises_with_the_backbone_s_work(tiny, device, tmp_path, decoded, others):
     members = [member(tiny(), width=8, **keys) for keys in ({}, *others)]
     data = Data(simulated_study(tmp_path), members[0], device)

@@ -90,6 +90,7 @@ def keep_only(path, kind):
                 target.mux(packet)
 
 
+@pytest.mark.slow
 def test_with_the_cache_the_towers_run_once_per_chunk_for_a_whole_pack(
     fresh, listener, device, towers
 ):
@@ -115,6 +116,7 @@ def test_without_the_cache_members_that_share_an_order_share_each_step_s_towers(
     assert not data.workspace.tower_outputs.ids()
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_small_or_is_deleted_mid_run_changes_no_result(fresh, listener, device):
     members = [listener(stream_dropout=0.3, learning_rate=0.01)]
     uncached = train(fresh(), members, device)
@@ -192,6 +194,7 @@ def test_a_backbone_that_differs_from_stock_is_refused_before_a_start_is_stored(
 
 
 @pytest.mark.parametrize("lacking", STREAMS)
+@pytest.mark.slow
 def test_a_stimulus_that_lacks_a_stream_trains_and_is_predicted(fresh, listener, device, lacking):
     folder = fresh().root.parent
     document = yaml.safe_load((folder / "study.yaml").read_text())
