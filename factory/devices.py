@@ -2,10 +2,9 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -61,32 +60,6 @@ def free_bytes(device: torch.device) -> int:
     total = torch.cuda.get_device_properties(device).total_memory
     share = torch.cuda.get_per_process_memory_fraction(device.index)
     return int(_usable_share.get() * share * total) - torch.cuda.memory_allocated(device)
-
-
-def on_second_stream(
-    device: torch.device, compute: Callable[[], list[dict[str, Tensor]]]
-) -> list[dict[str, Tensor]]:
-    """Return `compute()`, whose work on a GPU runs beside the work that is already queued.
-
-    Wherever `compute` reads a result back to the host, it then waits only for its own work. It
-    must not read tensors that the queued work is still to write.
-    """
-    if device.type != "cuda":
-        return compute()
-    first, second = torch.cuda.current_stream(device), _second_stream(device)
-    with second:
-        results = compute()
-    first.wait_stream(second)
-    for tensor in (tensor for tensors in results for tensor in tensors.values()):
-        if tensor.is_cuda:  # Its memory must not be reused until the first stream has read it.
-            tensor.record_stream(first)
-    return results
-
-
-@cache
-def _second_stream(device: torch.device) -> torch.cuda.Stream:
-    """The host waits for this stream, so it has priority."""
-    return torch.cuda.Stream(device, priority=-1)
 
 
 @contextmanager

@@ -46,7 +46,6 @@ def load_backbone(spec: BackboneSpec, layers: int, device: torch.device) -> Back
             load = partial(_family(spec).load, located, layers, device, key[2])
             sharded = partial(_load_sharded, load)
             _loaded[key] = ranks.in_turn(sharded) if ranks.count() > 1 else load()
-        torch.get_device_module(device).synchronize()  # Towers read the weights on another stream.
     return _loaded[key]
 
 

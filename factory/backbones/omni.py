@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch.nn.functional import pad
 from factory.backbones.attention import cpu_attention
 from factory.backbones.base import Inputs, Memo, Reads, Tensors, no_memo
 from factory.backbones.text import tokenize
-from factory.devices import on_second_stream, to_device
+from factory.devices import to_device
 from factory.study.excerpts import Chunk, Excerpt
 from factory.study.model import on_clock
 
@@ -109,14 +108,7 @@ class Omni:
         media: list[Tensors] = [{} for _ in chunks]
         if excerpt.source.streams - {"text"}:
             keys = [chunk.media_key for chunk in chunks]
-
-            def run_towers(missing: list[int]) -> list[Tensors]:
-                # Towers often wait for the GPU, which would otherwise finish the last step first.
-                compute = partial(self._towers, [chunks[index] for index in missing])
-                with cpu_attention(self.device):
-                    return on_second_stream(self.device, compute)
-
-            media = memo(keys, run_towers)
+            media = memo(keys, lambda missing: self._towers([chunks[index] for index in missing]))
         for chunk, tensors in zip(chunks, media, strict=True):
             if tensors:
                 blocks.append(Block.from_tensors(tensors))
@@ -155,7 +147,8 @@ class Omni:
         found: list[Tensors] = []
         for first in range(0, len(chunks), _CHUNKS_AT_ONCE):
             media = list(map(self.media_of, chunks[first : first + _CHUNKS_AT_ONCE]))
-            blocks = iter(self.embed_several([pair for pair in media if any(map(len, pair))]))
+            with cpu_attention(self.device):
+                blocks = iter(self.embed_several([pair for pair in media if any(map(len, pair))]))
             found += [next(blocks).to_tensors() if any(map(len, pair)) else {} for pair in media]
         return found
 
